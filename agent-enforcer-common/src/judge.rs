@@ -1,0 +1,166 @@
+//! The kernel's verdicts, as functions of the tries. The hooks run them over BPF maps, user space
+//! over the same maps by system call, and tests over a model.
+
+use crate::{
+    Config, Endpoint, Lane, MAX_NESTING, NEVER, NameId, PinKey, PortKey, Range, RangeKey, Reason, Role, Side, Slot,
+    Socket, Zone, protocol,
+};
+
+/// Longest-prefix look-ups, and the clocks.
+pub trait Tables {
+    fn range(&self, key: &RangeKey) -> Option<Range>;
+    fn port(&self, key: &PortKey, slot: &mut Slot) -> bool;
+    fn pin(&self, key: &PinKey, slot: &mut Slot) -> bool;
+    fn tai_ns(&self) -> u64;
+    fn boot_ns(&self) -> u64;
+}
+
+/// Judges a new connection to `to`. `slot` receives the rule that decided, even on refusal.
+#[inline(always)]
+pub fn open(tables: &impl Tables, config: &Config, to: &Endpoint, slot: &mut Slot) -> Result<(), Reason> {
+    by_address(tables, config, to, boot_secs(tables), slot)
+}
+
+/// Judges a datagram. Between a socket and a peer that `is_open` already, a lapsed pin still counts.
+#[inline(always)]
+pub fn datagram(tables: &impl Tables, config: &Config, to: &Endpoint, is_open: bool, slot: &mut Slot) -> Result<(), Reason> {
+    by_address(tables, config, to, if is_open { 0 } else { boot_secs(tables) }, slot)
+}
+
+/// Judges the name in a ClientHello sent to `to`.
+#[inline(always)]
+pub fn hello(tables: &impl Tables, config: &Config, to: &Endpoint, name: NameId, slot: &mut Slot) -> Result<(), Reason> {
+    if !by_name(tables, config, to, name, slot) {
+        return Err(Reason::NameMismatch);
+    }
+    match slot.lane {
+        Lane::Closed => Err(Reason::NotInAllowlist),
+        // The name became inspected after this socket connected.
+        Lane::Steer => Err(Reason::NameMismatch),
+        Lane::Tls | Lane::Raw if has_ended(tables, config, slot) => Err(Reason::GrantExpired),
+        Lane::Tls | Lane::Raw => Ok(()),
+    }
+}
+
+/// Judges a peer that writes to one of the workload's ports. `from.port` is the workload's.
+#[inline(always)]
+pub fn inbound(tables: &impl Tables, config: &Config, from: &Endpoint, slot: &mut Slot) -> Result<(), Reason> {
+    *slot = Slot::CLOSED;
+    if config.has(Config::REVOKED) {
+        return Err(Reason::Revoked);
+    }
+    let Some(range) = tables.range(&RangeKey::new(config.generation, Side::In, from.addr.judged(), 128)) else {
+        return Err(Reason::NotInAllowlist);
+    };
+    if range.zone == Zone::Denied {
+        slot.rule = range.rule;
+        return Err(Reason::DenylistMatch);
+    }
+    literal(tables, config, range.class, protocol::TCP, from.port, slot);
+    if slot.lane == Lane::Closed { Err(Reason::NotInAllowlist) } else { Ok(()) }
+}
+
+/// Whether an open socket must be judged `again` before it sends.
+#[inline(always)]
+pub fn is_stale(tables: &impl Tables, config: &Config, socket: &Socket) -> bool {
+    socket.generation != config.generation || has_ended(tables, config, &socket.slot)
+}
+
+/// Judges an open socket under the present rules. A lapsed pin does not count against it.
+#[inline(always)]
+pub fn again(tables: &impl Tables, config: &Config, socket: &Socket, slot: &mut Slot) -> Result<(), Reason> {
+    if socket.role == Role::Inbound {
+        return inbound(tables, config, &socket.peer, slot);
+    }
+    let verdict = by_address(tables, config, &socket.peer, 0, slot);
+    if let Err(Reason::DenylistMatch | Reason::Revoked) = verdict {
+        return verdict;
+    }
+    // The address's pin sums up all its names. The socket's own name, if known, says more.
+    let speaks_tls = socket.named || socket.watched || socket.adopted;
+    let mut own = Slot::CLOSED;
+    let mut refusal = verdict.err().unwrap_or(Reason::NotInAllowlist);
+    if by_name(tables, config, &socket.peer, socket.slot.name, &mut own)
+        && (own.lane == Lane::Raw || (own.lane == Lane::Tls && speaks_tls))
+    {
+        if !has_ended(tables, config, &own) {
+            *slot = own;
+            return Ok(());
+        }
+        refusal = Reason::GrantExpired;
+    }
+    let name_is_open = !socket.named || slot.name == NameId::NONE;
+    if verdict.is_ok() && (slot.lane == Lane::Raw || (slot.lane == Lane::Tls && speaks_tls && name_is_open)) {
+        return Ok(());
+    }
+    Err(refusal)
+}
+
+#[inline(always)]
+pub fn has_ended(tables: &impl Tables, config: &Config, slot: &Slot) -> bool {
+    slot.deadline != NEVER && tables.tai_ns().wrapping_sub(config.tai_offset) >= slot.deadline
+}
+
+#[inline(always)]
+pub fn boot_secs(tables: &impl Tables) -> u32 {
+    (tables.boot_ns() / 1_000_000_000) as u32
+}
+
+/// Pins that lapse before `now` (seconds since boot) do not count.
+#[inline(never)]
+fn by_address(tables: &impl Tables, config: &Config, to: &Endpoint, now: u32, slot: &mut Slot) -> Result<(), Reason> {
+    *slot = Slot::CLOSED;
+    if config.has(Config::REVOKED) {
+        return Err(Reason::Revoked);
+    }
+    let to = Endpoint::new(to.addr.judged(), to.port, to.protocol);
+    // Every generation covers all addresses, so a miss means that this one was just retired.
+    let Some(range) = tables.range(&RangeKey::new(config.generation, Side::Out, to.addr, 128)) else {
+        return Err(Reason::Revoked);
+    };
+    if range.zone == Zone::Denied {
+        slot.rule = range.rule;
+        return Err(Reason::DenylistMatch);
+    }
+    let mut refusal = if range.zone == Zone::Private { Reason::PrivateAddress } else { Reason::NotInAllowlist };
+    let mut pinned = false;
+    if tables.pin(&PinKey::new(config.generation, &to, NameId::NONE, 16), slot) {
+        if has_ended(tables, config, slot) {
+            refusal = Reason::GrantExpired;
+        } else if slot.until < now {
+            refusal = Reason::PinExpired;
+        } else {
+            pinned = true;
+        }
+    }
+    if range.class != 0 {
+        let mut granted = Slot::CLOSED;
+        literal(tables, config, range.class, to.protocol, to.port, &mut granted);
+        if granted.lane != Lane::Closed {
+            let live = !has_ended(tables, config, &granted);
+            if !pinned || (live && granted.lane >= slot.lane) {
+                *slot = granted;
+                return if live { Ok(()) } else { Err(Reason::GrantExpired) };
+            }
+        }
+    }
+    if pinned { Ok(()) } else { Err(refusal) }
+}
+
+#[inline(never)]
+fn by_name(tables: &impl Tables, config: &Config, to: &Endpoint, name: NameId, slot: &mut Slot) -> bool {
+    let to = Endpoint::new(to.addr.judged(), to.port, to.protocol);
+    name != NameId::NONE && tables.pin(&PinKey::new(config.generation, &to, name, 16), slot)
+}
+
+/// Finds the narrowest granted range, from `class` outwards, that has the port.
+#[inline(always)]
+fn literal(tables: &impl Tables, config: &Config, mut class: u32, protocol: u8, port: u16, slot: &mut Slot) {
+    for _ in 0..MAX_NESTING {
+        if !tables.port(&PortKey::new(config.generation, class, protocol, port, 16), slot) || slot.lane != Lane::Closed {
+            return;
+        }
+        class = slot.meter;
+        slot.meter = 0;
+    }
+}

@@ -1,0 +1,25 @@
+use agent_enforcer_common::{Config, Reason, Slot, judge::Tables};
+
+use crate::maps::{Kernel, METERS, counters};
+
+#[inline(always)]
+pub fn take_connection(config: &Config) -> Result<(), Reason> {
+    match counters(config) {
+        Some(counters) if counters.connections.take(1, config.window_at(|| Kernel.boot_ns())) => Ok(()),
+        _ => Err(Reason::BudgetExceeded),
+    }
+}
+
+/// Charges the contract's budget and the grant's, or neither.
+#[inline(always)]
+pub fn take_bytes(config: &Config, slot: &Slot, bytes: u32) -> Result<(), Reason> {
+    let is_free = bytes == 0 || (slot.meter == 0 && !config.has(Config::COUNTS_BYTES));
+    if is_free || charge(config, slot.meter, bytes.into()) { Ok(()) } else { Err(Reason::BudgetExceeded) }
+}
+
+#[inline(never)]
+fn charge(config: &Config, meter: u32, bytes: u64) -> bool {
+    let Some(counters) = counters(config) else { return false };
+    let own = if meter == 0 { None } else { METERS.get(meter) };
+    counters.take_bytes(own, bytes, config.window_at(|| Kernel.boot_ns()))
+}

@@ -1,0 +1,154 @@
+//! UDP. Sends take no socket lock, so a socket caches a verdict only for its first peer, which
+//! never changes. Once it has asked for a second, each datagram is judged by its own header.
+
+use core::ffi::c_void;
+
+use agent_enforcer_common::{Config, Endpoint, EventKind, Lane, Reason, Role, Slot, Socket, Talk, judge, protocol};
+use aya_ebpf::helpers::bpf_get_socket_cookie;
+
+use crate::{
+    budget,
+    egress::record_flow,
+    maps::{Kernel, TALKS},
+    owner::{Owner, owner},
+    packet::{Buffer, Packet},
+    report::{What, report},
+};
+
+/// Runs under the socket lock, before any datagram to `to` exists.
+#[inline(always)]
+pub fn note_peer(socket: &mut Socket, to: &Endpoint) {
+    if socket.role == Role::Fresh {
+        socket.peer = *to;
+        socket.role = Role::Direct;
+    } else if socket.peer != *to {
+        socket.mixed = true;
+    }
+}
+
+/// Refuses at `sendmsg` what the packet hook would, so that even an unroutable attempt is logged.
+#[inline(always)]
+pub fn may_address(ctx: *mut c_void, config: &Config, socket: &mut Socket, to: &Endpoint) -> bool {
+    let is_known = socket.role == Role::Direct && socket.peer == *to;
+    if !is_known && !to.addr.is_loopback() && spoke_first(ctx, to).is_none() {
+        let mut slot = Slot::CLOSED;
+        let what = What::judged(config, EventKind::Packet, judge::open(&Kernel, config, to, &mut slot));
+        if !what.passes() {
+            report(config, socket, to, &slot, what);
+            return false;
+        }
+    }
+    note_peer(socket, to);
+    true
+}
+
+#[inline(never)]
+pub fn may_leave(buffer: Buffer, config: &Config, socket: &mut Socket, packet: &Packet) -> bool {
+    let mut slot = Slot::CLOSED;
+    let to = &packet.to;
+    if to.addr.is_loopback() {
+        let found = owner(buffer.raw(), config, &packet.from, to);
+        let is_query = to.port == config.ports.udp(&to.addr) && to.addr == to.addr.loopback();
+        let asked = Endpoint::new(socket.name_server, 53, protocol::UDP);
+        if is_query && found == Owner::Service {
+            return record_flow(config, socket, &packet.from, asked);
+        } else if found == Owner::Workload && !is_query {
+            return true;
+        } else if is_query {
+            report(config, socket, &asked, &slot, What::denied(EventKind::Packet, Reason::Timeout));
+            return false;
+        } else if found == Owner::OtherService {
+            report(config, socket, to, &slot, What::denied(EventKind::Packet, Reason::PrivateAddress));
+            return false;
+        } else if found == Owner::Nobody {
+            return true;
+        }
+    }
+    // With one peer, a header that differs from it is the work of NAT.
+    let single = socket.role == Role::Direct && !socket.mixed;
+    if single && !judge::is_stale(&Kernel, config, socket) {
+        slot = socket.slot;
+    } else if !admit(buffer, config, socket, packet, &mut slot) {
+        return false;
+    }
+    let peer = if single { &socket.peer } else { to };
+    let what = What::judged(config, EventKind::Packet, budget::take_bytes(config, &slot, packet.len));
+    if !what.passes() || (what.is_excused() && !socket.overdrawn) {
+        socket.overdrawn = what.is_excused();
+        report(config, socket, peer, &slot, what);
+    } else if !single && slot.lane != Lane::Closed {
+        report(config, socket, peer, &slot, What::allowed(EventKind::Packet).with_bytes(packet.len));
+    }
+    if single && what.passes() {
+        socket.bytes_out += u64::from(packet.len);
+    }
+    what.passes()
+}
+
+/// Judges a datagram that has no cached verdict. The first to each peer counts as a connection.
+#[inline(always)]
+fn admit(buffer: Buffer, config: &Config, socket: &mut Socket, packet: &Packet, slot: &mut Slot) -> bool {
+    let single = socket.role == Role::Direct && !socket.mixed;
+    let peer = if single { socket.peer } else { packet.to };
+    if spoke_first(buffer.raw(), &packet.to).is_some()
+        && judge::inbound(&Kernel, config, &Endpoint::new(packet.to.addr, packet.from.port, protocol::UDP), slot).is_ok()
+    {
+        return true;
+    }
+    let talk = talk(buffer.raw(), &peer, false);
+    let is_open = if single { socket.generation != 0 || socket.adopted } else { TALKS.get_ptr(&talk).is_some() };
+    let mut verdict = judge::datagram(&Kernel, config, &peer, is_open, slot);
+    if verdict.is_ok() && !is_open {
+        verdict = budget::take_connection(config);
+    }
+    let what = What::judged(config, if is_open || verdict.is_err() { EventKind::Packet } else { EventKind::Connect }, verdict);
+    if verdict.is_err() || !is_open {
+        report(config, socket, &peer, slot, what);
+    }
+    if what.passes() && single {
+        socket.settle(config, slot, verdict);
+    } else if what.passes() && !is_open {
+        // Without the entry the next datagram counts as a new connection, which errs on the safe side.
+        let _ = TALKS.insert(&talk, &0, 0);
+    }
+    what.passes()
+}
+
+/// Admits replies from peers that the socket may write to, and whatever `listen` names.
+#[inline(always)]
+pub fn may_arrive(buffer: Buffer, config: &Config, socket: &mut Socket, packet: &Packet) -> bool {
+    let from = &packet.from;
+    if socket.role == Role::Direct && socket.peer == *from && !judge::is_stale(&Kernel, config, socket) {
+        socket.bytes_in += u64::from(packet.len);
+        return true;
+    }
+    if from.addr.is_loopback() {
+        let found = owner(buffer.raw(), config, &packet.to, from);
+        if found == Owner::Workload || found == Owner::Service {
+            return true;
+        }
+    }
+    let mut slot = Slot::CLOSED;
+    let wrote_to_it = (socket.role == Role::Direct && socket.peer == *from)
+        || TALKS.get_ptr(&talk(buffer.raw(), from, false)).is_some();
+    if wrote_to_it {
+        return What::judged(config, EventKind::Packet, judge::datagram(&Kernel, config, from, true, &mut slot)).passes();
+    }
+    let peer = Endpoint::new(from.addr, packet.to.port, protocol::UDP);
+    let what = What::judged(config, EventKind::Packet, judge::inbound(&Kernel, config, &peer, &mut slot));
+    if !what.passes() || spoke_first(buffer.raw(), from).is_none() {
+        report(config, socket, &peer, &slot, what.inbound(true));
+    }
+    what.passes() && TALKS.insert(&talk(buffer.raw(), from, true), &0, 0).is_ok()
+}
+
+#[inline(always)]
+fn spoke_first(ctx: *mut c_void, peer: &Endpoint) -> Option<()> {
+    TALKS.get_ptr(&talk(ctx, peer, true)).map(drop)
+}
+
+#[inline(always)]
+fn talk(ctx: *mut c_void, peer: &Endpoint, inbound: bool) -> Talk {
+    // SAFETY: `ctx` is the program's context.
+    Talk { cookie: unsafe { bpf_get_socket_cookie(ctx) }, peer: *peer, inbound: inbound.into() }
+}

@@ -1,0 +1,163 @@
+//! Events. Each attempt either enters the ring or is counted as lost.
+
+use agent_enforcer_common::{
+    Config, Endpoint, Event, EventKind, MAX_GUARDS, NameBuf, NamedEvent, Reason, RuleKey, Slot, Socket, Verdict, Who,
+    judge::Tables,
+};
+use aya_ebpf::{
+    bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP, BPF_RB_RING_SIZE},
+    helpers::{
+        bpf_get_current_pid_tgid, bpf_get_current_uid_gid, bpf_ringbuf_query, bpf_ringbuf_reserve, bpf_ringbuf_submit,
+        generated::bpf_get_current_comm,
+    },
+};
+
+use crate::maps::{EVENTS, Kernel, counters, raw};
+
+/// User space polls the ring, so most events cost no wake-up. A guard wakes it once in this many.
+const WAKE_EVERY: u64 = 1024;
+
+/// What happened, small enough for one register.
+#[derive(Clone, Copy)]
+#[repr(C, align(8))]
+pub struct What {
+    kind: EventKind,
+    verdict: Verdict,
+    reason: Reason,
+    flags: u8,
+    bytes: u32,
+}
+
+const INBOUND: u8 = 1;
+const CUT: u8 = 2;
+
+impl What {
+    #[inline(always)]
+    pub fn allowed(kind: EventKind) -> Self {
+        Self { kind, verdict: Verdict::Allow, reason: Reason::InvalidUrl, flags: 0, bytes: 0 }
+    }
+
+    /// A refusal in every mode.
+    #[inline(always)]
+    pub fn denied(kind: EventKind, reason: Reason) -> Self {
+        Self { verdict: Verdict::Deny, reason, ..Self::allowed(kind) }
+    }
+
+    /// A verdict that audit mode may soften.
+    #[inline(always)]
+    pub fn judged(config: &Config, kind: EventKind, verdict: Result<(), Reason>) -> Self {
+        match verdict {
+            Ok(()) => Self::allowed(kind),
+            Err(reason) if config.excuses(reason) => {
+                Self { verdict: Verdict::WouldDeny, ..Self::denied(kind, reason) }
+            }
+            Err(reason) => Self::denied(kind, reason),
+        }
+    }
+
+    #[inline(always)]
+    pub fn passes(self) -> bool {
+        self.verdict != Verdict::Deny
+    }
+
+    #[inline(always)]
+    pub fn is_excused(self) -> bool {
+        self.verdict == Verdict::WouldDeny
+    }
+
+    #[inline(always)]
+    pub fn inbound(self, inbound: bool) -> Self {
+        Self { flags: self.flags | if inbound { INBOUND } else { 0 }, ..self }
+    }
+
+    /// Asks user space to destroy the socket, if this is a denial.
+    #[inline(always)]
+    pub fn cutting(self) -> Self {
+        Self { flags: self.flags | if self.passes() { 0 } else { CUT }, ..self }
+    }
+
+    #[inline(always)]
+    pub fn with_bytes(self, bytes: u32) -> Self {
+        Self { bytes, ..self }
+    }
+}
+
+/// Records the calling process. Only hooks that run in a system call may use this.
+#[inline(always)]
+pub fn identify(who: &mut Who) {
+    who.pid = (bpf_get_current_pid_tgid() >> 32) as u32;
+    who.uid = bpf_get_current_uid_gid() as u32;
+    // SAFETY: the buffer has the size given.
+    unsafe { bpf_get_current_comm(who.comm.as_mut_ptr().cast(), size_of_val(&who.comm) as u32) };
+}
+
+#[inline(never)]
+pub fn report(config: &Config, socket: &Socket, peer: &Endpoint, slot: &Slot, what: What) {
+    emit(config, what, |event: &mut Event| {
+        fill(event, config, &socket.who, peer, slot, what);
+        if what.kind == EventKind::Close {
+            event.bytes_out = socket.bytes_out;
+            event.bytes_in = socket.bytes_in;
+        }
+    });
+}
+
+#[inline(never)]
+pub fn report_name(config: &Config, socket: &Socket, name: &NameBuf, slot: &Slot, what: What) {
+    emit(config, what, |named: &mut NamedEvent| {
+        fill(&mut named.event, config, &socket.who, &socket.peer, slot, what);
+        named.name = *name;
+    });
+}
+
+/// Reports a system call of the current process that no IP socket stands behind.
+#[inline(always)]
+pub fn report_call(config: &Config, peer: &Endpoint, cookie: u64, reason: Reason) {
+    let what = What::denied(EventKind::Connect, reason);
+    emit(config, what, |event: &mut Event| {
+        fill(event, config, &Who::default(), peer, &Slot::CLOSED, what);
+        identify(&mut event.who);
+        event.bytes_in = cookie;
+    });
+}
+
+#[inline(always)]
+fn fill(event: &mut Event, config: &Config, who: &Who, peer: &Endpoint, slot: &Slot, what: What) {
+    event.time = Kernel.tai_ns().wrapping_sub(config.tai_offset);
+    event.rule = slot.rule;
+    event.name = slot.name;
+    event.bytes_out = what.bytes.into();
+    event.bytes_in = 0;
+    event.guard = config.guard;
+    event.who = *who;
+    event.peer = *peer;
+    event.kind = what.kind;
+    event.verdict = what.verdict;
+    event.reason = what.reason;
+    event.inbound = what.flags & INBOUND != 0 || slot.rule == RuleKey::LISTEN;
+    event.cut = what.flags & CUT != 0;
+    event.pad = [0; 3];
+}
+
+/// Any guard may fill the first half of the ring. The second half is split evenly, so that a
+/// flood from one guard leaves room for every other.
+#[inline(always)]
+fn emit<T>(config: &Config, what: What, write: impl FnOnce(&mut T)) {
+    let Some(counters) = counters(config) else { return };
+    let ring = raw(&EVENTS);
+    // SAFETY: the helpers get the ring itself, and the reservation is written whole and submitted.
+    unsafe {
+        let half = bpf_ringbuf_query(ring, BPF_RB_RING_SIZE.into()) / 2;
+        let share = half / (u64::from(MAX_GUARDS) * 128);
+        let unread = counters.produced.get().wrapping_sub(counters.consumed.get());
+        let has_room = unread < share || bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA.into()) < half;
+        let entry = if has_room { bpf_ringbuf_reserve(ring, size_of::<T>() as u64, 0) } else { core::ptr::null_mut() };
+        if entry.is_null() {
+            counters.lost.add(1);
+            return;
+        }
+        write(&mut *entry.cast::<T>());
+        let wake = counters.produced.add(1) % WAKE_EVERY == 0 || what.flags & CUT != 0;
+        bpf_ringbuf_submit(entry, if wake { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into());
+    }
+}

@@ -1,0 +1,113 @@
+//! Holds a TLS stream to the name in its ClientHello.
+
+use core::ffi::c_void;
+
+use agent_enforcer_common::{
+    Config, EventKind, Lane, NEVER, NameId, Reason, Role, RuleKey, Slot, Socket,
+    hello::{Reader, Status},
+    judge,
+};
+use aya_ebpf::helpers::{bpf_loop, bpf_skb_load_bytes};
+use bytemuck::Zeroable;
+
+use crate::{
+    maps::{HELLOS, Kernel},
+    packet::{Buffer, Packet, SYN, Sock, URG},
+    report::{What, report_name},
+    stream::rule,
+};
+
+struct Cursor {
+    skb: *mut c_void,
+    reader: *mut Reader,
+}
+
+/// Whether the segment may leave.
+#[inline(never)]
+pub fn check(buffer: Buffer, sock: Sock, config: &Config, socket: &mut Socket, packet: &Packet) -> bool {
+    let is_start = packet.flags & SYN != 0 && socket.bytes_out == 0;
+    if packet.len == 0 && !is_start {
+        return true;
+    }
+    let Some(reader) = HELLOS.get_or_create(sock.0) else { return false };
+    if is_start {
+        *reader = Reader::zeroed();
+        reader.sequence = packet.sequence;
+    }
+    let seen = reader.sequence.wrapping_sub(packet.sequence);
+    if (seen as i32) < 0 {
+        // An earlier segment was dropped before it got here. TCP sends both again, in order.
+        return false;
+    }
+    if seen >= packet.len {
+        return true;
+    }
+    reader.sequence = packet.sequence.wrapping_add(packet.len);
+    reader.window = [packet.offset + seen, packet.offset + packet.len];
+    let mut cursor = Cursor { skb: buffer.raw(), reader };
+    // SAFETY: `step` has the signature that the helper calls, and `cursor` outlives the loop.
+    unsafe { bpf_loop(packet.len - seen, step as *mut c_void, (&raw mut cursor).cast(), 0) };
+
+    // The peer takes an urgent byte out of the stream, and would read another hello than we did.
+    let status = if packet.flags & URG != 0 { Status::NotTls } else { reader.status() };
+    socket.watched = status == Status::Reading;
+    // A grant for an address asks only that the stream is TLS.
+    let any_name = socket.slot.lane == Lane::Tls && socket.slot.name == NameId::NONE;
+    let verdict = match status {
+        Status::NotTls => Err(Reason::ProtocolBlocked),
+        _ if any_name => return true,
+        Status::NoName | Status::TwoNames => Err(Reason::NameMismatch),
+        _ if socket.named => return true,
+        Status::Reading | Status::Done => Ok(()),
+    };
+    match (reader.name(), verdict) {
+        (Some(_), _) => judge_name(config, socket, reader, verdict),
+        (None, Ok(())) => true,
+        (None, Err(_)) => socket.excused || rule(config, socket, EventKind::Tls, verdict),
+    }
+}
+
+/// The position lives in the map value, where the verifier does not follow it from turn to turn.
+extern "C" fn step(_turn: u64, cursor: *mut Cursor) -> u64 {
+    // SAFETY: `check` passes a live cursor, whose reader lives until the program ends.
+    let (skb, reader) = unsafe { ((*cursor).skb, &mut *(*cursor).reader) };
+    let [at, end] = reader.window;
+    let mut byte = 0_u8;
+    // SAFETY: the buffer has the size given.
+    if at >= end || unsafe { bpf_skb_load_bytes(skb, at, (&raw mut byte).cast(), 1) } != 0 {
+        return 1;
+    }
+    reader.window[0] = at + reader.step(end - at, byte);
+    u64::from(reader.status() != Status::Reading)
+}
+
+#[inline(always)]
+fn judge_name(config: &Config, socket: &mut Socket, reader: &Reader, form: Result<(), Reason>) -> bool {
+    let Some(name) = reader.name() else { return false };
+    let id = name_id(config, reader);
+    let mut slot = Slot::CLOSED;
+    let verdict = form.and_then(|()| judge::hello(&Kernel, config, &socket.peer, id, &mut slot));
+    // Only the resolver can tell whether `deny` covers a name, so audit mode cannot excuse one
+    // that it has not seen.
+    let what = match verdict {
+        Err(reason @ Reason::NameMismatch) if config.has(Config::DENIES_NAMES) => What::denied(EventKind::Tls, reason),
+        _ => What::judged(config, EventKind::Tls, verdict),
+    };
+    socket.named = true;
+    socket.excused = what.is_excused();
+    if verdict.is_ok() {
+        socket.slot = slot;
+    } else {
+        socket.slot = Slot { deadline: NEVER, rule: RuleKey::NONE, name: id, ..socket.slot };
+    }
+    if !what.passes() {
+        socket.role = Role::Cut;
+    }
+    report_name(config, socket, name, &slot, what.cutting());
+    what.passes()
+}
+
+#[inline(never)]
+fn name_id(config: &Config, reader: &Reader) -> NameId {
+    reader.name().map_or(NameId::NONE, |name| config.name_key.id(name))
+}

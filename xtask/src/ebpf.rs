@@ -1,0 +1,87 @@
+//! Builds the kernel side with the stable toolchain, and keeps the committed object current.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{
+    packages,
+    shell::{Run, cargo, root, target},
+};
+
+const OBJECT: &str = "agent-enforcer/src/kernel/programs.o";
+const LLVM: &str = "/usr/lib/llvm-22";
+const LINKER_VERSION: &str = "0.13.0";
+
+pub fn rebuild() -> Result<()> {
+    fs::copy(build()?, root().join(OBJECT))?;
+    println!("wrote {OBJECT}");
+    Ok(())
+}
+
+pub fn check() -> Result<()> {
+    ensure!(fs::read(build()?)? == fs::read(root().join(OBJECT))?, "{OBJECT} is stale; run `cargo xtask ebpf`");
+    println!("{OBJECT} is current");
+    Ok(())
+}
+
+pub fn clippy() -> Result<()> {
+    for_bpf("clippy")?.args(["--", "-D", "warnings"]).run()
+}
+
+fn build() -> Result<PathBuf> {
+    for_bpf("build")?.run()?;
+    let built = target().join("bpfel-unknown-none/ebpf/agent-enforcer-ebpf");
+    let stripped = built.with_extension("o");
+    Command::new(Path::new(LLVM).join("bin/llvm-strip")).arg("-g").arg(&built).arg("-o").arg(&stripped).run()?;
+    Ok(stripped)
+}
+
+fn for_bpf(subcommand: &str) -> Result<Command> {
+    let sysroot = install()?;
+    let cargo_home = match std::env::var_os("CARGO_HOME") {
+        Some(home) => PathBuf::from(home),
+        None => std::env::home_dir().context("no home directory")?.join(".cargo"),
+    };
+    // The object holds source paths. Remapped, they are the same on every machine.
+    let mut flags: Vec<String> =
+        ["-Cdebuginfo=2", "-Ctarget-cpu=v3", "-Clink-arg=--btf", "--cfg=bpf_target_arch=\"x86_64\""].map(String::from).into();
+    let registries = fs::read_dir(cargo_home.join("registry/src"))?.map(|entry| Ok(entry?.path()));
+    for path in [Ok(root().to_owned()), Ok(sysroot)].into_iter().chain(registries).collect::<Result<Vec<_>>>()? {
+        flags.push(format!("--remap-path-prefix={}=", path.display()));
+    }
+    let mut command = cargo();
+    command
+        .args([subcommand, "--package=agent-enforcer-ebpf", "--profile=ebpf", "--target=bpfel-unknown-none"])
+        .arg("-Zbuild-std=core")
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
+    Ok(command)
+}
+
+/// Installs the linker and the standard library's source. Returns the toolchain's root.
+fn install() -> Result<PathBuf> {
+    packages::install(&[packages::EBPF])?;
+    if !Command::new("bpf-linker").arg("--version").text().is_ok_and(|version| version.contains(LINKER_VERSION)) {
+        cargo()
+            .args(["install", "--locked", "bpf-linker", "--version", LINKER_VERSION])
+            .args(["--no-default-features", "--features", "llvm-22"])
+            .env("LLVM_PREFIX", LLVM)
+            .env("PATH", format!("{LLVM}/bin:{}", std::env::var("PATH")?))
+            .run()?;
+    }
+    let sysroot = PathBuf::from(Command::new("rustc").args(["--print", "sysroot"]).text()?);
+    let source = sysroot.join("lib/rustlib/src");
+    if !source.exists() && Command::new("rustup").args(["component", "add", "rust-src"]).run().is_err() {
+        // conda-forge has the same files, for machines that cannot reach rustup's server.
+        let prefix = target().join("rust-src");
+        let version = format!("rust-src={}.0", env!("CARGO_PKG_RUST_VERSION"));
+        Command::new("micromamba").args(["create", "--yes", "--channel", "conda-forge", &version, "--prefix"]).arg(&prefix).run()?;
+        Command::new("cp").arg("-rL").arg(prefix.join("lib/rustlib/src")).arg(&source).run()?;
+    }
+    Ok(sysroot)
+}

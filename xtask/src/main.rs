@@ -1,0 +1,3 @@
+#![allow(dead_code)]
+mod ebpf; mod packages; mod shell;
+fn main() -> anyhow::Result<()> { ebpf::rebuild() }
