@@ -89,6 +89,14 @@ impl Reader {
         self.named.then_some(&self.name)
     }
 
+    /// Reads all of `bytes`, or up to where the status is settled.
+    pub fn read(&mut self, mut bytes: &[u8]) -> Status {
+        while let (Status::Reading, Some(&next)) = (self.status, bytes.first()) {
+            bytes = &bytes[self.step(bytes.len().try_into().unwrap_or(u32::MAX), next) as usize..];
+        }
+        self.status
+    }
+
     /// Consumes between 1 and `available` bytes and returns how many. `next` is the first of them.
     #[inline(always)]
     pub fn step(&mut self, available: u32, next: u8) -> u32 {

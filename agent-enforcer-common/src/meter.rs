@@ -74,7 +74,7 @@ impl Meter {
 
     /// Gives back what `take` just took.
     #[inline(always)]
-    fn refund(&self, amount: u64) {
+    pub fn refund(&self, amount: u64) {
         // If a new window began in between, the charge is already gone.
         if self.used.get() >= amount {
             self.used.add(amount.wrapping_neg());
@@ -96,6 +96,8 @@ impl Meter {
 #[repr(C)]
 #[derive(Debug, Default)]
 pub struct Counters {
+    /// How many guards have used this index. No guard has index zero; there it counts generations.
+    pub serial: Counter,
     /// Events that entered the ring.
     pub produced: Counter,
     /// Events that user space took from the ring.
@@ -108,6 +110,10 @@ pub struct Counters {
     pub lost: Counter,
     /// Attempts among `lost` that a `lost` record has reported.
     pub reported: Counter,
+    /// When attempts were last written, in seconds since the epoch.
+    pub flushed_at: Counter,
+    /// Requests that the gateway has begun and not yet noted.
+    pub in_flight: Counter,
     pub connections: Meter,
     pub bytes_out: Meter,
     pub names: Meter,
@@ -124,6 +130,15 @@ pub struct Counters {
 }
 
 impl Counters {
+    /// Makes them ready for a new guard.
+    pub fn reset(&self) {
+        let Self { serial: _, connections, bytes_out, names, requests, cost, .. } = self;
+        [connections, bytes_out, names, requests, cost].into_iter().for_each(Meter::reset);
+        let accounts = [&self.produced, &self.consumed, &self.noted, &self.settled, &self.lost, &self.reported, &self.in_flight];
+        let sums = [&self.allowed, &self.denied, &self.unexpected, &self.sent, &self.received, &self.spent];
+        accounts.into_iter().chain(sums).for_each(|counter| counter.set(0));
+    }
+
     /// Charges the contract's byte budget and a grant's own, or neither.
     #[inline(always)]
     pub fn take_bytes(&self, own: Option<&Meter>, bytes: u64, window: u64) -> bool {

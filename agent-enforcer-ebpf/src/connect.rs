@@ -21,26 +21,26 @@ const DNS_PORT: u16 = 53;
 const ECONNREFUSED: i32 = 111;
 
 macro_rules! hooks {
-    ($($hook:ident => $handler:ident::<$v6:literal>,)*) => {$(
+    ($($hook:ident: $name:ident => $handler:ident::<$v6:literal>,)*) => {$(
         #[cgroup_sock_addr($hook)]
-        fn $hook(ctx: SockAddrContext) -> i32 {
+        fn $name(ctx: SockAddrContext) -> i32 {
             $handler(Call::<$v6>::new(ctx)).unwrap_or(DROP)
         }
     )*};
 }
 
 hooks! {
-    connect4 => connect::<false>,
-    connect6 => connect::<true>,
-    sendmsg4 => sendmsg::<false>,
-    sendmsg6 => sendmsg::<true>,
+    connect4: ae_connect4 => connect::<false>,
+    connect6: ae_connect6 => connect::<true>,
+    sendmsg4: ae_sendmsg4 => sendmsg::<false>,
+    sendmsg6: ae_sendmsg6 => sendmsg::<true>,
 }
 
 /// These may only pass.
 macro_rules! disguises {
-    ($($hook:ident::<$v6:literal>,)*) => {$(
+    ($($hook:ident: $name:ident::<$v6:literal>,)*) => {$(
         #[cgroup_sock_addr($hook)]
-        fn $hook(ctx: SockAddrContext) -> i32 {
+        fn $name(ctx: SockAddrContext) -> i32 {
             disguise(Call::<$v6>::new(ctx));
             PASS
         }
@@ -48,10 +48,10 @@ macro_rules! disguises {
 }
 
 disguises! {
-    recvmsg4::<false>,
-    recvmsg6::<true>,
-    getpeername4::<false>,
-    getpeername6::<true>,
+    recvmsg4: ae_recvmsg4::<false>,
+    recvmsg6: ae_recvmsg6::<true>,
+    getpeername4: ae_getpeername4::<false>,
+    getpeername6: ae_getpeername6::<true>,
 }
 
 #[inline(always)]

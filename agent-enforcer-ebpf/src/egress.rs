@@ -12,7 +12,7 @@ use crate::{
 };
 
 #[cgroup_skb(egress)]
-fn egress(ctx: SkBuffContext) -> i32 {
+fn ae_egress(ctx: SkBuffContext) -> i32 {
     if passes(Buffer::new(ctx)) == Some(true) { PASS } else { DROP }
 }
 

@@ -16,7 +16,7 @@ use crate::{
 };
 
 #[cgroup_skb(ingress)]
-fn ingress(ctx: SkBuffContext) -> i32 {
+fn ae_ingress(ctx: SkBuffContext) -> i32 {
     if passes(Buffer::new(ctx)) == Some(true) { PASS } else { DROP }
 }
 

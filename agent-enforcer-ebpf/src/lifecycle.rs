@@ -23,7 +23,7 @@ const SOCK_DGRAM: u32 = 2;
 const SOCK_RAW: u32 = 3;
 
 #[cgroup_sock(sock_create)]
-fn sock_create(ctx: SockContext) -> i32 {
+fn ae_sock_create(ctx: SockContext) -> i32 {
     let Some(config) = maps::config() else { return DROP };
     // SAFETY: the context is valid while the program runs.
     let (kind, number) = unsafe { ((*ctx.sock).type_, (*ctx.sock).protocol) };
@@ -41,8 +41,25 @@ fn sock_create(ctx: SockContext) -> i32 {
     PASS
 }
 
+#[cgroup_sock(post_bind4)]
+fn ae_post_bind4(ctx: SockContext) -> i32 {
+    may_bind(&ctx)
+}
+
+#[cgroup_sock(post_bind6)]
+fn ae_post_bind6(ctx: SockContext) -> i32 {
+    may_bind(&ctx)
+}
+
+/// A workload on port 53 could pose as the upstream resolver, and so pin any address that it liked.
+#[inline(always)]
+fn may_bind(ctx: &SockContext) -> i32 {
+    // SAFETY: the context is valid while the program runs.
+    if unsafe { (*ctx.sock).src_port } == 53 { DROP } else { PASS }
+}
+
 #[cgroup_sock(sock_release)]
-fn sock_release(ctx: SockContext) -> i32 {
+fn ae_sock_release(ctx: SockContext) -> i32 {
     if Sock(ctx.sock).protocol() == protocol::UDP
         && let Some(config) = maps::config()
         && let Some(socket) = SOCKETS.get(ctx.sock)
@@ -54,7 +71,7 @@ fn sock_release(ctx: SockContext) -> i32 {
 
 /// A TCP stream may go on sending after `close`, so its record waits for the state to change.
 #[sock_ops]
-fn tcp_state(ctx: SockOpsContext) -> u32 {
+fn ae_tcp_state(ctx: SockOpsContext) -> u32 {
     let op = ctx.op();
     if op == BPF_SOCK_OPS_TCP_CONNECT_CB || op == BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB {
         // Fails only on a socket that is not a full one.
@@ -95,7 +112,7 @@ fn report_close(config: &Config, socket: &mut Socket) {
 /// Joining a multicast group makes the kernel announce it, in a packet that belongs to no socket
 /// and so passes no packet hook.
 #[cgroup_sockopt(setsockopt)]
-fn setsockopt(ctx: SockoptContext) -> i32 {
+fn ae_setsockopt(ctx: SockoptContext) -> i32 {
     const SOL_IP: i32 = 0;
     const SOL_IPV6: i32 = 41;
     const IP_ADD_MEMBERSHIP: i32 = 35;

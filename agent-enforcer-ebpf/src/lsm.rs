@@ -19,7 +19,7 @@ const AF_ALG: i32 = 38;
 const SOCK_PACKET: i32 = 10;
 
 #[lsm_cgroup(hook = "socket_create")]
-fn socket_create(ctx: LsmContext) -> i32 {
+fn ae_family(ctx: LsmContext) -> i32 {
     let (family, kind): (i32, i32) = (ctx.arg(0), ctx.arg(1));
     // The kernel turns an IPv4 socket of type `SOCK_PACKET` into a packet socket after this hook.
     if matches!(family, AF_UNIX | AF_INET | AF_INET6 | AF_NETLINK | AF_ALG) && kind != SOCK_PACKET {
@@ -33,7 +33,7 @@ fn socket_create(ctx: LsmContext) -> i32 {
 }
 
 #[lsm_cgroup(hook = "socket_post_create")]
-fn socket_post_create(ctx: LsmContext) -> i32 {
+fn ae_unix_create(ctx: LsmContext) -> i32 {
     if ctx.arg::<i32>(1) == AF_UNIX
         && let Some(config) = maps::config()
         && let Some(sk) = sk_of(ctx.arg(0))
@@ -45,12 +45,12 @@ fn socket_post_create(ctx: LsmContext) -> i32 {
 }
 
 #[lsm_cgroup(hook = "unix_stream_connect")]
-fn unix_stream_connect(ctx: LsmContext) -> i32 {
+fn ae_unix_connect(ctx: LsmContext) -> i32 {
     may_reach(Some(ctx.arg(1)))
 }
 
 #[lsm_cgroup(hook = "unix_may_send")]
-fn unix_may_send(ctx: LsmContext) -> i32 {
+fn ae_unix_send(ctx: LsmContext) -> i32 {
     may_reach(sk_of(ctx.arg(1)))
 }
 

@@ -1,5 +1,7 @@
 //! The programs that guard a cgroup. Verdicts come from `agent_enforcer_common::judge`; this crate
 //! reads contexts and packets, keeps socket state and reports events.
+//!
+//! Every program's name starts with `ae_`, which is how user space knows its own on a cgroup.
 #![no_std]
 #![no_main]
 #![allow(unsafe_code, reason = "contexts, maps and helpers are raw pointers")]

@@ -1,1 +1,19 @@
+//! An egress firewall for AI agents. docs/architecture.md shows how the modules fit together.
 
+pub mod account;
+pub mod audit;
+pub mod gateway;
+pub mod guard;
+pub mod resolver;
+pub mod contract;
+pub mod control;
+pub mod daemon;
+pub mod drift;
+pub mod kernel;
+pub mod launch;
+pub mod cli;
+pub mod policy;
+pub mod review;
+mod sys;
+pub mod text;
+mod race;

@@ -1,0 +1,21 @@
+//! The audit log: its records, the chain that links them, and their way from attempt to disk.
+
+mod advice;
+mod attempt;
+mod journal;
+mod reader;
+mod record;
+mod writer;
+
+pub use agent_enforcer_common::{EventKind, Verdict};
+
+pub use self::{
+    advice::{Denial, destination_of},
+    attempt::{Attempt, Exchange, Rule},
+    journal::{Journal, Observer},
+    reader::{Chunk, Lines, LogSet, ReadError},
+    record::{Alert, Digest, Direction, GrantEntry, Phase, Record, Totals, VERSION},
+    writer::{Log, Rotation},
+};
+
+pub const DEFAULT_LOG: &str = "/var/log/agent-enforcer/audit.jsonl";

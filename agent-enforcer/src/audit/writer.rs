@@ -1,0 +1,210 @@
+//! Appends records to a log and keeps its chain, alongside any number of other writers.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+
+use super::{Digest, LogSet, Record, reader::MAX_LINE_BYTES};
+
+/// Anyone who can read a log can lock it. Past this wait the write fails, and is counted as lost.
+const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Rotation {
+    pub size: u64,
+    /// How many rotated files to keep; all if absent.
+    pub keep: Option<usize>,
+}
+
+impl Rotation {
+    pub const DEFAULT: Self = Self { size: 256 << 20, keep: None };
+}
+
+type Copier = Box<dyn Fn(&[u8]) + Send + Sync>;
+
+pub struct Log {
+    path: PathBuf,
+    /// Set where we may open the path again, with our own rights, to follow or make a rotation.
+    rotation: Option<Rotation>,
+    copier: Option<Copier>,
+    tail: Mutex<Tail>,
+}
+
+struct Tail {
+    file: File,
+    /// The file's size after our last write. Any other size means that someone else wrote.
+    end: Option<u64>,
+    seq: u64,
+    prev: Digest,
+}
+
+impl Log {
+    /// Opens the log at `path` with the calling thread's rights, making its folder if need be.
+    pub fn open(path: &Path, rotation: Option<Rotation>) -> io::Result<Self> {
+        let mut tail = Tail { file: open(path).map_err(|error| named(path, error))?, end: None, seq: 0, prev: Digest::default() };
+        if tail.file.metadata()?.is_file() {
+            // Another writer may be in mid-line.
+            lock(&tail.file).and_then(|()| tail.catch_up(path)).map_err(|error| named(path, error))?;
+            tail.file.unlock()?;
+        }
+        Ok(Self { path: path.to_owned(), rotation, copier: None, tail: Mutex::new(tail) })
+    }
+
+    /// `copier` gets every batch of lines that was written.
+    pub fn copied_to(self, copier: Copier) -> Self {
+        Self { copier: Some(copier), ..self }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Whether `path` leads to the file that is being written.
+    pub fn is_at(&self, path: &Path) -> bool {
+        let identity = |found: fs::Metadata| (found.dev(), found.ino());
+        fs::metadata(path).is_ok_and(|named| self.tail.lock().file.metadata().is_ok_and(|held| identity(held) == identity(named)))
+    }
+
+    /// A path by which another root process can open this very file, whatever its name there.
+    pub fn handle(&self) -> PathBuf {
+        use std::os::fd::AsRawFd;
+        format!("/proc/{}/fd/{}", std::process::id(), self.tail.lock().file.as_raw_fd()).into()
+    }
+
+    /// Writes all of `records` or none, and numbers them.
+    pub fn append(&self, records: &mut [Record]) -> io::Result<()> {
+        let mut tail = self.tail.lock();
+        let written = if tail.file.metadata()?.is_file() {
+            let written = self.lock_current(&mut tail).and_then(|()| tail.write(records));
+            tail.file.unlock()?;
+            written
+        } else {
+            tail.write(records)
+        };
+        let lines = written.map_err(|error| named(&self.path, error))?;
+        self.copier.iter().for_each(|copier| copier(&lines));
+        Ok(())
+    }
+
+    /// Locks the file that the path now leads to, with `tail` at its end.
+    fn lock_current(&self, tail: &mut Tail) -> io::Result<()> {
+        loop {
+            lock(&tail.file)?;
+            tail.catch_up(&self.path)?;
+            let Some(rotation) = self.rotation else { return Ok(()) };
+            let held = tail.file.metadata()?;
+            if fs::metadata(&self.path).is_ok_and(|named| (named.dev(), named.ino()) == (held.dev(), held.ino())) {
+                if held.len() < rotation.size {
+                    return Ok(());
+                }
+                self.rotate(tail.seq, rotation)?;
+            }
+            (tail.file, tail.end) = (open(&self.path)?, None);
+        }
+    }
+
+    fn rotate(&self, last_seq: u64, rotation: Rotation) -> io::Result<()> {
+        let mut name = self.path.clone().into_os_string();
+        name.push(format!(".{last_seq:012}"));
+        while Path::new(&name).exists() {
+            name.push("0");
+        }
+        fs::rename(&self.path, name)?;
+        let rotated = LogSet::rotated(&self.path)?;
+        // The newest stays whatever `keep` says: the next line chains from it.
+        let excess = rotation.keep.map_or(0, |keep| rotated.len().saturating_sub(keep.max(1)));
+        rotated[..excess].iter().try_for_each(fs::remove_file)
+    }
+}
+
+impl Tail {
+    fn catch_up(&mut self, path: &Path) -> io::Result<()> {
+        let len = self.file.metadata()?.len();
+        if self.end == Some(len) {
+            return Ok(());
+        }
+        if len > 0 {
+            let (seq, prev, is_torn) = last_link(&self.file, len)?;
+            (self.seq, self.prev) = (seq, prev);
+            if is_torn {
+                // The torn line stays as it is, and the chain goes on from it.
+                self.file.write_all(b"\n")?;
+            }
+        } else if let Some((seq, prev)) = LogSet::last_rotated_link(path)?.filter(|(seq, _)| *seq > self.seq) {
+            (self.seq, self.prev) = (seq, prev);
+        }
+        self.end = Some(self.file.metadata()?.len());
+        Ok(())
+    }
+
+    fn write(&mut self, records: &mut [Record]) -> io::Result<Vec<u8>> {
+        let mut lines = Vec::with_capacity(records.len() * 400);
+        let (mut seq, mut prev) = (self.seq, self.prev);
+        for record in records {
+            seq += 1;
+            (record.seq, record.prev) = (seq, prev);
+            let start = lines.len();
+            crate::text::write_json(&mut lines, record)?;
+            prev = Digest::of(&lines[start..]);
+            lines.push(b'\n');
+        }
+        if let Err(error) = self.file.write_all(&lines) {
+            // If this fails too, the next writer finds a torn line.
+            let _ = self.end.map(|end| self.file.set_len(end));
+            return Err(error);
+        }
+        (self.seq, self.prev, self.end) = (seq, prev, self.end.map(|end| end + lines.len() as u64));
+        Ok(lines)
+    }
+}
+
+/// The last sequence number of a log, the hash of its last line, and whether that line lacks its end.
+pub(super) fn last_link(file: &File, len: u64) -> io::Result<(u64, Digest, bool)> {
+    let mut size = 8 << 10;
+    loop {
+        let mut tail = vec![0; size.min(len) as usize];
+        let start = len - tail.len() as u64;
+        file.read_exact_at(&mut tail, start)?;
+        let body = tail.strip_suffix(b"\n");
+        // The first piece may be the end of a longer line.
+        let lines: Vec<_> = body.unwrap_or(&tail).split(|&byte| byte == b'\n').skip(usize::from(start > 0)).collect();
+        let seq = lines.iter().rev().find_map(|line| serde_json::from_slice::<Record>(line).ok()).map(|record| record.seq);
+        match (seq, lines.last()) {
+            (Some(seq), Some(last)) => return Ok((seq, Digest::of(last), body.is_none())),
+            (None, Some(last)) if start == 0 && lines.iter().all(|line| Record::is_torn(line)) => return Ok((0, Digest::of(last), body.is_none())),
+            _ if start == 0 || size > 2 * MAX_LINE_BYTES as u64 => return Err(io::Error::other("it holds something other than an audit log")),
+            _ => size *= 8,
+        }
+    }
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    if let Some(dir) = path.parent() {
+        fs::create_dir_all(dir)?;
+    }
+    // A pipe opened for reading too would never report that its reader has gone.
+    let is_stream = fs::metadata(path).is_ok_and(|found| !found.is_file());
+    File::options().read(!is_stream).append(true).create(true).mode(0o640).open(path)
+}
+
+fn lock(file: &File) -> io::Result<()> {
+    let deadline = Instant::now() + LOCK_PATIENCE;
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(()),
+            Err(fs::TryLockError::WouldBlock) if Instant::now() < deadline => std::thread::sleep(Duration::from_micros(500)),
+            Err(fs::TryLockError::WouldBlock) => return Err(io::Error::other("another process keeps it locked")),
+            Err(fs::TryLockError::Error(error)) => return Err(error),
+        }
+    }
+}
+
+fn named(path: &Path, error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("cannot write the log {}: {error}", path.display()))
+}

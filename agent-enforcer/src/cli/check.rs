@@ -1,0 +1,178 @@
+//! `check`, `check-batch` and `validate-policy`. None needs root or a network.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, IsTerminal, Read},
+    path::PathBuf,
+};
+
+use anyhow::Context;
+use http::{HeaderMap, HeaderName, HeaderValue, Method};
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::{
+    Outcome, output,
+    shared::{At, Policy},
+};
+use crate::{
+    contract::{Body, Bundle, Contract, Issue, Reason, Request, World, parse_url, values},
+    policy::own_addresses,
+};
+
+/// Past the longest body that a class can hold.
+const MAX_BODY_BYTES: u64 = (64 << 20) + 1;
+
+/// Past the longest URL, so that a longer line gets that verdict.
+const MAX_LINE_BYTES: u64 = 80 << 10;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    policy: Policy,
+    /// The request's method
+    #[arg(long, default_value = "GET", value_parser = values::method)]
+    method: Method,
+    #[command(flatten)]
+    at: At,
+    /// Judge the request as made through the fetch tool
+    #[arg(long)]
+    via_fetch: bool,
+    /// Indent the JSON
+    #[arg(long)]
+    pretty: bool,
+}
+
+#[derive(clap::Args)]
+pub struct One {
+    /// An https, http, tcp or udp URL
+    url: String,
+    #[command(flatten)]
+    options: Options,
+    /// A file with the request's body
+    #[arg(long, value_name = "FILE")]
+    body: Option<PathBuf>,
+    /// A header of the request; without any, rules on headers are not applied
+    #[arg(long, short = 'H', value_name = "NAME: VALUE", value_parser = header)]
+    header: Vec<(HeaderName, HeaderValue)>,
+}
+
+#[derive(clap::Args)]
+pub struct Batch {
+    /// The list, or - for standard input; blank lines and those that start with # are passed over
+    file: PathBuf,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(clap::Args)]
+pub struct Validate {
+    #[command(flatten)]
+    policy: Policy,
+    /// Also require requested_by and justification on every grant, and that none has expired
+    #[arg(long)]
+    strict: bool,
+    #[command(flatten)]
+    at: At,
+    /// Indent the JSON
+    #[arg(long)]
+    pretty: bool,
+}
+
+#[derive(Serialize)]
+pub struct Verdict<'a> {
+    url: &'a str,
+    method: &'a str,
+    pub allowed: bool,
+    reason: Option<Reason>,
+    detail: Option<String>,
+    rule: Option<&'a str>,
+}
+
+/// What is known of a request besides its URL.
+pub struct Question<'a> {
+    pub method: &'a Method,
+    pub headers: Option<&'a HeaderMap>,
+    pub body: Body<'a>,
+    pub via_fetch: bool,
+}
+
+pub fn judge<'a>(contract: &'a Contract, world: World<'_>, url: &'a str, question: &Question<'a>) -> Verdict<'a> {
+    let &Question { method, headers, body, via_fetch } = question;
+    let decided = parse_url(url).and_then(|(target, url)| contract.decide(&Request { headers, body, via_fetch, ..Request::new(&target, &url, method) }, world).verdict());
+    let allowed = Verdict { url, method: method.as_str(), allowed: true, reason: None, detail: None, rule: None };
+    match decided {
+        Ok(grant) => Verdict { rule: Some(&grant.ticket.id), ..allowed },
+        Err(refusal) => Verdict { allowed: false, reason: Some(refusal.reason), rule: refusal.rule.map(|rule| &*rule.id), detail: Some(refusal.detail), ..allowed },
+    }
+}
+
+pub fn one(args: One) -> Outcome {
+    let One { url, options, body, header } = args;
+    let (contract, own) = (options.policy.load()?, own_addresses()?);
+    let mut bytes = Vec::new();
+    if let Some(path) = &body {
+        File::open(path).and_then(|file| file.take(MAX_BODY_BYTES).read_to_end(&mut bytes)).with_context(|| format!("cannot read {}", path.display()))?;
+    }
+    let length = body.and_then(|path| path.metadata().ok()).map_or(0, |file| file.len()).max(bytes.len() as u64);
+    let body = if length < MAX_BODY_BYTES { Body::Whole(&bytes) } else { Body::Coming(Some(length)) };
+    let headers = HeaderMap::from_iter(header);
+    let question = Question { method: &options.method, headers: (!headers.is_empty()).then_some(&headers), body, via_fetch: options.via_fetch };
+    let verdict = judge(&contract, World { now: options.at.now(), own: &own }, url.trim(), &question);
+    output::json(&verdict, options.pretty)?;
+    let is_allowed = verdict.allowed;
+    // Freeing a large contract takes longer than exiting.
+    std::mem::forget(contract);
+    Ok(is_allowed)
+}
+
+pub fn batch(Batch { file, options }: Batch) -> Outcome {
+    let (contract, own) = (options.policy.load()?, own_addresses()?);
+    let world = World { now: options.at.now(), own: &own };
+    let failed = || format!("cannot read {}", file.display());
+    let source: Box<dyn Read> = if file.as_os_str() == "-" { Box::new(io::stdin()) } else { Box::new(File::open(&file).with_context(failed)?) };
+    let mut input = BufReader::with_capacity(256 << 10, source);
+    let question = Question { method: &options.method, headers: None, body: Body::Whole(&[]), via_fetch: options.via_fetch };
+    let (mut line, mut out, mut is_all_allowed) = (Vec::new(), Vec::new(), true);
+    while (&mut input).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).with_context(failed)? > 0 {
+        if line.len() as u64 == MAX_LINE_BYTES && !line.ends_with(b"\n") {
+            input.skip_until(b'\n').with_context(failed)?;
+        }
+        let text = String::from_utf8_lossy(&line);
+        let url = text.trim_start_matches('\u{feff}').trim();
+        // The URL parser drops line breaks, and would read a list that has only carriage returns as one URL.
+        for url in url.split('\r').map(str::trim).filter(|url| !url.is_empty() && !url.starts_with('#')) {
+            let verdict = judge(&contract, world, url, &question);
+            is_all_allowed &= verdict.allowed;
+            output::push_json(&mut out, &verdict, options.pretty)?;
+        }
+        line.clear();
+        // A program that feeds us one URL at a time is waiting for its answer.
+        if out.len() >= 128 << 10 || input.buffer().is_empty() {
+            output::bytes(&out)?;
+            out.clear();
+        }
+    }
+    std::mem::forget(contract);
+    output::bytes(&out).map(|()| is_all_allowed)
+}
+
+pub fn validate(Validate { policy, strict, at, pretty }: Validate) -> Outcome {
+    #[derive(Serialize)]
+    struct Validity<'a> {
+        valid: bool,
+        issues: &'a [Issue],
+    }
+    let now: Timestamp = at.now();
+    let (contract, issues) = Bundle::file(policy.policy).check(now, strict);
+    if io::stderr().is_terminal() && !issues.list.is_empty() {
+        eprintln!("{}\n", issues.render(output::has_colour(&io::stderr())));
+    }
+    output::json(&Validity { valid: contract.is_some(), issues: &issues.list }, pretty)?;
+    Ok(contract.is_some())
+}
+
+pub fn header(text: &str) -> Result<(HeaderName, HeaderValue), String> {
+    let parsed = text.split_once(':').and_then(|(name, value)| Some((name.trim().parse().ok()?, value.trim().parse().ok()?)));
+    parsed.ok_or_else(|| "expected a name, a colon and a value".into())
+}

@@ -1,0 +1,73 @@
+//! Denials as a person reads them: at the end of `run`, and from inside a guard.
+
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+    time::Duration,
+};
+
+use agent_enforcer_common::DESK;
+use anyhow::Context;
+
+use super::{Outcome, output};
+use crate::{
+    audit::{Denial, Verdict},
+    gateway::desk::Denials,
+    guard::Summary,
+    text::{plural, printable},
+};
+
+const SUMMARY_LINES: usize = 10;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn main(args: Args) -> Outcome {
+    let ask = || -> anyhow::Result<Denials> {
+        let mut stream = TcpStream::connect((std::net::IpAddr::from(DESK), 80))?;
+        stream.set_read_timeout(Some(Duration::from_secs(10)))?;
+        stream.write_all(b"GET /denials HTTP/1.0\r\n\r\n")?;
+        let mut response = String::new();
+        stream.take(16 << 20).read_to_string(&mut response)?;
+        Ok(serde_json::from_str(response.split_once("\r\n\r\n").map_or("", |(_, body)| body))?)
+    };
+    let answer = ask().context("no guard answers; this command works only from inside one")?;
+    match (args.json, answer.denials.is_empty()) {
+        (true, _) => output::json(&answer, false),
+        (false, true) => output::line("Nothing has been denied."),
+        (false, false) => output::text(&format!("The egress contract of {} denied these. Retrying will not help.\n{}", printable(&answer.agent), list(answer.denials.iter()))),
+    }?;
+    Ok(answer.denials.is_empty())
+}
+
+/// Prints what went wrong in a run, if anything. Returns whether nothing did.
+pub fn summarize(run_id: &str, summary: &Summary) -> bool {
+    let Summary { totals, denials, log_error } = summary;
+    // A client that tries a name under each search domain has one problem, and not several.
+    let is_guess = |denial: &&Denial| denials.iter().any(|other| other.process == denial.process && other.destination.contains('.') && denial.destination.strip_prefix(&other.destination).is_some_and(|rest| rest.starts_with('.') && !rest.contains(':')));
+    let shown: Vec<_> = denials.iter().filter(|denial| !denial.expected && !is_guess(denial)).collect();
+    if totals.unexpected > 0 {
+        let verb = if shown.iter().all(|denial| denial.verdict == Verdict::WouldDeny) { "would be denied" } else { "denied" };
+        let more = if shown.len() > SUMMARY_LINES { format!("  ... and more; `agent-enforcer log --run-id {run_id}` has all\n") } else { String::new() };
+        let lines = list(shown.into_iter().take(SUMMARY_LINES)) + &more;
+        output::notice(format_args!("{} {verb} in run {run_id}:\n{}", plural(totals.unexpected, "attempt"), lines.lines().map(|line| &line[2..]).collect::<Vec<_>>().join("\n")));
+    }
+    if totals.lost > 0 {
+        output::notice(format_args!("{} came too fast to be recorded one by one; the log has their number", plural(totals.lost, "attempt")));
+    }
+    log_error.iter().for_each(|error| output::notice(format_args!("{error}; some of this run's records are not in it")));
+    totals.unexpected == 0 && totals.lost == 0 && log_error.is_none()
+}
+
+fn list<'a>(denials: impl Iterator<Item = &'a Denial>) -> String {
+    let entry = |denial: &Denial| {
+        let by = denial.process.as_ref().map(|process| format!(" by {process}")).unwrap_or_default();
+        let head = format!("{}: {} ({}x{by})", denial.destination, denial.reason, denial.count);
+        format!("  {}\n    {}\n", printable(&head), printable(&denial.advice))
+    };
+    denials.map(entry).collect()
+}

@@ -1,0 +1,77 @@
+//! Arguments that several commands take.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Result, anyhow, bail};
+use jiff::Timestamp;
+
+use crate::contract::{Bundle, Contract, values};
+
+#[derive(clap::Args)]
+pub struct Policy {
+    /// The contract: TOML, or an agentguard policy ending in .json
+    #[arg(long, value_name = "FILE")]
+    pub policy: PathBuf,
+}
+
+impl Policy {
+    pub fn load(&self) -> Result<Contract> {
+        load(&mut Bundle::file(&self.policy))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct At {
+    /// Judge as of this time, such as 2031-09-30 or 2031-09-30T12:00:00Z
+    #[arg(long, value_name = "TIME", value_parser = values::instant)]
+    at: Option<Timestamp>,
+}
+
+impl At {
+    pub fn now(&self) -> Timestamp {
+        self.at.unwrap_or_else(Timestamp::now)
+    }
+}
+
+/// Prints errors with their source; warnings are for `validate-policy`.
+pub fn load(bundle: &mut Bundle) -> Result<Contract> {
+    let (contract, mut issues) = bundle.check(Timestamp::now(), false);
+    if let Some(contract) = contract {
+        return Ok(contract);
+    }
+    issues.list.retain(|issue| issue.severity == crate::contract::Severity::Error);
+    match &issues.list[..] {
+        [only] if only.line.is_none() && only.path.is_empty() => bail!("{}", only.message),
+        _ => eprintln!("{}\n", issues.render(super::output::has_colour(&std::io::stderr()))),
+    }
+    Err(anyhow!("{} has {}", bundle.path.as_deref().unwrap_or(Path::new("the command line")).display(), crate::text::plural(issues.list.len() as u64, "error")))
+}
+
+pub fn resolver(text: &str) -> Result<SocketAddr, String> {
+    let address = text.parse().or_else(|_| text.trim_matches(['[', ']']).parse().map(|address: IpAddr| (address, 53).into()));
+    address.map_err(|_| "expected an address, with a port if it is not 53, such as 10.0.0.2 or [fd00::2]:5353".into())
+}
+
+pub fn run_id(text: &str) -> Result<String, String> {
+    if (1..=128).contains(&text.len()) && !text.contains(char::is_control) { Ok(text.into()) } else { Err("expected 1 to 128 printable bytes".into()) }
+}
+
+/// An instant, or a length of time before now.
+pub fn past(text: &str) -> Result<Timestamp, String> {
+    let ago = values::duration(text.trim().trim_end_matches("ago").trim_start_matches('-')).ok().and_then(|length| Timestamp::now().checked_sub(length).ok());
+    values::instant(text).or_else(|error| ago.ok_or(format!("{error}; or give a time before now, such as 2h or 7d")))
+}
+
+pub fn runtime() -> Result<tokio::runtime::Runtime> {
+    let workers = std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 16);
+    Ok(tokio::runtime::Builder::new_multi_thread().worker_threads(workers).thread_name("worker").enable_all().build()?)
+}
+
+/// The person behind sudo.
+pub fn operator() -> String {
+    let own = || nix::unistd::User::from_uid(nix::unistd::getuid()).ok().flatten().map(|user| user.name);
+    std::env::var("SUDO_USER").ok().filter(|_| nix::unistd::geteuid().is_root()).or_else(own).unwrap_or("root".into())
+}

@@ -1,0 +1,252 @@
+//! The decision function, shared by `check`, the gateway and `fetch`.
+
+use std::sync::Arc;
+
+use http::{HeaderValue, Method};
+use smallvec::SmallVec;
+
+use super::{
+    Body, Contract, Grant, Host, Reason, Request, Scheme, Target, Ticket, World,
+    index::{Door, Rule},
+    path::{self, PathPrefix},
+    private,
+};
+
+#[derive(Debug)]
+pub enum Decision<'c> {
+    Allow(&'c Grant),
+    /// Ask again with the whole body, or with its length once that passes `limit`.
+    NeedsBody { limit: u64 },
+    Refuse(Refusal<'c>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Refusal<'c> {
+    pub reason: Reason,
+    pub detail: String,
+    /// The grant or deny entry that decided, if one did.
+    pub rule: Option<&'c Arc<Ticket>>,
+    pub grant: Option<&'c Grant>,
+}
+
+impl<'c> Decision<'c> {
+    /// For a request whose body is all known, so that none is asked for.
+    pub fn verdict(self) -> Result<&'c Grant, Refusal<'c>> {
+        match self {
+            Self::Allow(grant) => Ok(grant),
+            Self::Refuse(refusal) => Err(refusal),
+            Self::NeedsBody { .. } => Err(Refusal::new(Reason::PayloadBlocked, "the body could not be checked".into())),
+        }
+    }
+}
+
+impl<'c> Refusal<'c> {
+    pub fn new(reason: Reason, detail: String) -> Self {
+        Self { reason, detail, rule: None, grant: None }
+    }
+
+    pub fn by(grant: &'c Grant, reason: Reason, detail: String) -> Self {
+        Self { reason, detail, rule: Some(&grant.ticket), grant: Some(grant) }
+    }
+
+    pub(super) fn ended(grant: &'c Grant) -> Self {
+        let (reason, detail) = grant.ending();
+        Self::by(grant, reason, detail)
+    }
+}
+
+const METHOD_OVERRIDES: &[&str] = &["x-http-method-override", "x-http-method", "x-method-override"];
+const PATH_OVERRIDES: &[&str] = &["x-original-url", "x-rewrite-url"];
+
+pub(super) type Doors<'c> = SmallVec<[&'c Door; 4]>;
+
+impl Contract {
+    /// Reasons come in the order of the interface: the first that applies is the one given.
+    pub fn decide(&self, request: &Request<'_>, world: World<'_>) -> Decision<'_> {
+        let Request { target, method, .. } = *request;
+        if target.scheme.is_web() && self.methods.as_ref().is_some_and(|methods| !methods.contains(method)) {
+            return Decision::Refuse(Refusal::new(Reason::MethodBlocked, format!("the contract permits {method} nowhere")));
+        }
+        let rules = match self.doors(target, world).and_then(|doors| self.rules_for_path(&doors, request, world)) {
+            Ok(rules) => rules,
+            Err(refusal) => return Decision::Refuse(refusal),
+        };
+        // Equals form a union. If all refuse, the one that got furthest explains.
+        let mut furthest: Option<(u8, Refusal<'_>)> = None;
+        let mut body_limit = None;
+        let mut allowed: Option<&Grant> = None;
+        for grant in rules.iter().map(|&rule| self.grant_of(rule)) {
+            match self.under(grant, request, world) {
+                Ok(None) if allowed.is_none_or(|other| grant.outranks(other)) => allowed = Some(grant),
+                Ok(limit) => body_limit = body_limit.max(limit),
+                Err(refused) if furthest.as_ref().is_none_or(|(stage, _)| refused.0 > *stage) => furthest = Some(refused),
+                Err(_) => {}
+            }
+        }
+        match (allowed, body_limit, furthest) {
+            (Some(grant), _, _) => Decision::Allow(grant),
+            (None, Some(limit), _) => Decision::NeedsBody { limit },
+            (None, None, refused) => Decision::Refuse(refused.map_or_else(|| ungranted(target), |(_, refusal)| refusal)),
+        }
+    }
+
+    /// The grant under which a connection to `target` needs no inspection, if there is one.
+    pub fn direct(&self, target: &Target, world: World<'_>) -> Option<&Grant> {
+        let tier = self.tier(&target.host, target.scheme.protocol(), target.port, world.own)?;
+        let doors = self.doors(target, world).ok()?;
+        if tier.iter().any(|door| door.inspected && door.scheme == target.scheme && door.ports.contains(target.port)) {
+            return None;
+        }
+        self.best(doors.into_iter(), |grant| grant.is_live(world.now) && self.admits_name(grant, &target.host))
+    }
+
+    /// Refuses a target to which no request at all can pass.
+    pub fn admit(&self, target: &Target, world: World<'_>) -> Result<(), Refusal<'_>> {
+        let doors = self.doors(target, world)?;
+        match self.best(doors.into_iter(), |_| true) {
+            Some(grant) if grant.is_live(world.now) => Ok(()),
+            Some(grant) => Err(Refusal::ended(grant)),
+            None => Err(ungranted(target)),
+        }
+    }
+
+    /// The deciding grants of the target's host and port that carry its scheme.
+    pub(super) fn doors(&self, target: &Target, world: World<'_>) -> Result<Doors<'_>, Refusal<'_>> {
+        let Target { scheme, ref host, port } = *target;
+        self.refuse_denied(host)?;
+        let tier = self.tier(host, scheme.protocol(), port, world.own).into_iter().flatten();
+        let doors: Doors<'_> = tier.filter(|door| door.scheme.carries(scheme) && door.ports.contains(port)).collect();
+        let is_closed = match (host.literal(), host) {
+            (Some(address), _) => doors.is_empty() && private::is_private(address, world.own),
+            (None, Host::Name(name)) => {
+                private::is_private_name(name) && self.best(doors.iter().copied(), |grant| !grant.private.is_empty()).is_none()
+            }
+            (None, Host::Address(_)) => false,
+        };
+        if is_closed {
+            Err(Refusal::new(Reason::PrivateAddress, format!("{host} is private, and no grant opens it on port {port}")))
+        } else if port == 53 {
+            Err(Refusal::new(Reason::NotInAllowlist, "port 53 always leads to the guard's own resolver".into()))
+        } else if doors.is_empty() {
+            Err(ungranted(target))
+        } else {
+            Ok(doors)
+        }
+    }
+
+    pub(super) fn refuse_denied(&self, host: &Host) -> Result<(), Refusal<'_>> {
+        self.denying(host).map_or(Ok(()), |entry| {
+            let detail = format!("{host} matches the deny entry {:?}", entry.ticket.id);
+            Err(Refusal { reason: Reason::DenylistMatch, detail, rule: Some(&entry.ticket), grant: None })
+        })
+    }
+
+    /// Of the grants behind `doors` that pass `test`, the one that lasts longest.
+    pub(super) fn best<'c>(&'c self, doors: impl Iterator<Item = &'c Door>, test: impl Fn(&Grant) -> bool) -> Option<&'c Grant> {
+        let mut best: Option<&Grant> = None;
+        for grant in doors.flat_map(|door| &door.rules).map(|&rule| self.grant_of(rule)).filter(|grant| test(grant)) {
+            if best.is_none_or(|other| grant.outranks(other)) {
+                best = Some(grant);
+            }
+            if grant.end() == super::Expiry::Never && grant.max_bytes_out.is_none() {
+                break;
+            }
+        }
+        best
+    }
+
+    pub(super) fn admits_name(&self, grant: &Grant, host: &Host) -> bool {
+        !matches!(host, Host::Name(name) if grant.private.is_empty() && !name.is_localhost() && private::is_private_name(name))
+    }
+
+    /// A grant of only GET and HEAD takes no body, unless its class says so.
+    pub(super) fn only_reads(&self, scheme: Scheme, grant: &Grant) -> bool {
+        let methods = grant.rules().methods.as_ref().or(self.methods.as_ref());
+        scheme.is_web() && methods.is_some_and(|methods| methods.iter().all(|method| method == Method::GET || method == Method::HEAD))
+    }
+
+    /// Those with the longest matching path.
+    pub(super) fn rules_for_path<'c>(&'c self, doors: &Doors<'c>, request: &Request<'_>, world: World<'_>) -> Result<SmallVec<[Rule; 4]>, Refusal<'c>> {
+        if doors.iter().all(|door| door.with_path.is_empty()) {
+            return Ok(doors.iter().flat_map(|door| door.rules.iter().copied()).collect());
+        }
+        let asked = PathPrefix::read(request.path);
+        let path_of = |rule: &Rule| rule.destination(&self.grants).path.as_deref();
+        let strict_of = |rule: &Rule| path_of(rule).map_or("", |path| &path.strict);
+        let loose_of = |rule: &Rule| path_of(rule).map_or("", |path| &path.loose);
+        let at = |prefix| doors.iter().flat_map(move |door| equal_range(&door.rules, prefix, strict_of)).copied();
+        let rules = path::prefixes(&asked.strict).map(|prefix| at(prefix).collect::<SmallVec<_>>()).find(|rules| !rules.is_empty());
+        let loose = path::prefixes(&asked.loose)
+            .find(|prefix| doors.iter().any(|door| !equal_range(&door.with_path, prefix, loose_of).is_empty()));
+        let detail = match rules {
+            Some(rules) if loose_of(&rules[0]) == loose.unwrap_or("") => return Ok(rules),
+            Some(_) => "servers differ on where this path leads, and one reading falls under another rule",
+            None => "the path is under no granted prefix",
+        };
+        let grant = doors.iter().flat_map(|door| &door.rules).map(|&rule| self.grant_of(rule));
+        match grant.clone().find(|grant| grant.is_live(world.now)) {
+            Some(grant) => Err(Refusal::by(grant, Reason::PathBlocked, detail.into())),
+            None => Err(grant.max_by_key(|grant| grant.end()).map_or_else(|| ungranted(request.target), Refusal::ended)),
+        }
+    }
+
+    /// Judges a request under one grant. `Ok(Some(limit))` asks for the body; an error tells how far it got.
+    fn under<'c>(&self, grant: &'c Grant, request: &Request<'_>, world: World<'_>) -> Result<Option<u64>, (u8, Refusal<'c>)> {
+        let (rules, id, method) = (grant.rules(), &grant.ticket.id, request.method);
+        let refuse = |stage, reason, detail| Err((stage, Refusal::by(grant, reason, detail)));
+        if !self.admits_name(grant, &request.target.host) {
+            return refuse(0, Reason::PrivateAddress, format!("grant {id:?} has no `private` key"));
+        }
+        if !grant.is_live(world.now) {
+            return Err((1, Refusal::ended(grant)));
+        }
+        if rules.fetch_only && !request.via_fetch {
+            return refuse(2, Reason::NotInAllowlist, format!("grant {id:?} is usable only through the fetch tool"));
+        }
+        if rules.methods.as_ref().is_some_and(|methods| !methods.contains(method)) {
+            return refuse(3, Reason::MethodBlocked, format!("grant {id:?} does not permit {method}"));
+        }
+        // Many frameworks let a header stand in for the method, and some for the path.
+        let overrides = |names: &'static [&str]| request.headers.into_iter().flat_map(move |headers| names.iter().flat_map(|&name| headers.get_all(name)));
+        let permits = |methods: &Vec<Method>, value: &HeaderValue| methods.iter().any(|method| value.as_bytes().eq_ignore_ascii_case(method.as_str().as_bytes()));
+        if rules.methods.iter().chain(&self.methods).any(|methods| overrides(METHOD_OVERRIDES).any(|value| !permits(methods, value))) {
+            return refuse(3, Reason::MethodBlocked, format!("a header asks for a method that grant {id:?} does not permit"));
+        }
+        if overrides(PATH_OVERRIDES).next().is_some() {
+            return refuse(3, Reason::PathBlocked, "a header asks the server for another path".into());
+        }
+        if method == Method::TRACE && !rules.secret_headers.is_empty() {
+            return refuse(3, Reason::MethodBlocked, "TRACE would echo the credential".into());
+        }
+        if !rules.websocket && request.headers.is_some_and(|headers| headers.contains_key(http::header::UPGRADE)) {
+            return refuse(3, Reason::ProtocolBlocked, format!("grant {id:?} does not permit upgrades; see `websocket`"));
+        }
+        let takes_no_body = self.only_reads(request.target.scheme, grant);
+        match (&rules.payload_class, request.body) {
+            (Some(class), _) => class.check(request).or_else(|why| {
+                refuse(4, Reason::PayloadBlocked, format!("{why} (payload class {:?})", class.name))
+            }),
+            (None, Body::Coming(None)) if takes_no_body => Ok(Some(0)),
+            (None, body) if takes_no_body && body.len() != Some(0) => {
+                refuse(4, Reason::PayloadBlocked, format!("grant {id:?} only reads, so it takes no body"))
+            }
+            (None, _) => Ok(None),
+        }
+    }
+}
+
+impl Grant {
+    /// Which of two equally specific grants to use.
+    pub(super) fn outranks(&self, other: &Self) -> bool {
+        (self.end(), self.max_bytes_out.is_none()) > (other.end(), other.max_bytes_out.is_none())
+    }
+}
+
+fn ungranted(target: &Target) -> Refusal<'static> {
+    Refusal::new(Reason::NotInAllowlist, format!("no grant covers {target}"))
+}
+
+fn equal_range<'r, 'k>(rules: &'r [Rule], wanted: &str, key: impl Fn(&Rule) -> &'k str) -> &'r [Rule] {
+    let rest = &rules[rules.partition_point(|rule| key(rule) < wanted)..];
+    &rest[..rest.partition_point(|rule| key(rule) == wanted)]
+}

@@ -1,0 +1,184 @@
+use std::{fmt, hash::Hasher, path::PathBuf, sync::Arc, time::Duration};
+
+use agent_enforcer_common::{NEVER, RuleKey};
+use http::{HeaderName, HeaderValue, Method};
+use ipnet::IpNet;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Destination, MediaTypes, PayloadClass, Reason, Scheme, issue::Place};
+
+#[derive(Debug)]
+pub struct Grant {
+    pub ticket: Arc<Ticket>,
+    pub destinations: Vec<Destination>,
+    /// Private ranges that its names may resolve into.
+    pub private: Vec<IpNet>,
+    pub max_bytes_out: Option<u64>,
+    /// Absent on most direct grants, which keeps large contracts small.
+    pub(super) rules: Option<Box<RequestRules>>,
+    /// Some destination of it goes through the gateway.
+    pub inspected: bool,
+    /// Its keys, or the contract's, need to see requests.
+    pub(super) sees_requests: bool,
+    pub revoked: bool,
+    pub(super) place: Place,
+}
+
+/// What the log says of a rule.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Ticket {
+    pub id: String,
+    pub expires_at: Expiry,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub purpose: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub requested_by: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub approved_by: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub justification: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub enum Expiry {
+    At(Timestamp),
+    #[default]
+    Never,
+}
+
+/// The keys of a grant that only the gateway can enforce.
+#[derive(Clone, Debug, Default)]
+pub struct RequestRules {
+    pub methods: Option<Vec<Method>>,
+    pub payload_class: Option<Arc<PayloadClass>>,
+    pub fetch_only: bool,
+    pub rate: Option<Rate>,
+    /// In millionths.
+    pub cost: Option<u64>,
+    pub max_response_bytes: Option<u64>,
+    pub response_types: Option<MediaTypes>,
+    pub timeout: Option<Duration>,
+    pub websocket: bool,
+    /// Each value is absent until the bundle has its file; `check` never needs them.
+    pub secret_headers: Vec<(HeaderName, PathBuf, Option<HeaderValue>)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rate {
+    pub count: u64,
+    pub period: Duration,
+}
+
+static NO_RULES: RequestRules = RequestRules {
+    methods: None,
+    payload_class: None,
+    fetch_only: false,
+    rate: None,
+    cost: None,
+    max_response_bytes: None,
+    response_types: None,
+    timeout: None,
+    websocket: false,
+    secret_headers: Vec::new(),
+};
+
+impl Grant {
+    pub(super) fn new(ticket: Ticket, destinations: Vec<Destination>, place: Place) -> Self {
+        Self {
+            ticket: Arc::new(ticket),
+            destinations,
+            private: Vec::new(),
+            max_bytes_out: None,
+            rules: None,
+            inspected: false,
+            sees_requests: false,
+            revoked: false,
+            place,
+        }
+    }
+
+    pub fn rules(&self) -> &RequestRules {
+        self.rules.as_deref().unwrap_or(&NO_RULES)
+    }
+
+    pub fn inspects(&self, destination: &Destination) -> bool {
+        destination.scheme == Scheme::Http
+            || (destination.scheme == Scheme::Https && (self.sees_requests || destination.path.is_some()))
+    }
+
+    /// A revoked grant has ended since the epoch.
+    pub fn end(&self) -> Expiry {
+        if self.revoked { Expiry::At(Timestamp::UNIX_EPOCH) } else { self.ticket.expires_at }
+    }
+
+    pub fn is_live(&self, now: Timestamp) -> bool {
+        self.end() > Expiry::At(now)
+    }
+
+    /// Why a grant that is not live refuses.
+    pub fn ending(&self) -> (Reason, String) {
+        let Ticket { id, expires_at, .. } = &*self.ticket;
+        if self.revoked {
+            (Reason::Revoked, format!("grant {id:?} was revoked"))
+        } else {
+            (Reason::GrantExpired, format!("grant {id:?} expired at {expires_at}"))
+        }
+    }
+}
+
+impl Ticket {
+    /// Bytes of free text.
+    pub fn text_len(&self) -> usize {
+        let fields = [&self.purpose, &self.requested_by, &self.approved_by, &self.justification];
+        self.id.len() + fields.into_iter().flatten().map(String::len).sum::<usize>()
+    }
+
+    /// The same for the same rule and ticket, in any process, so that events outlive a restart.
+    pub fn key(&self) -> RuleKey {
+        let mut hasher = siphasher::sip::SipHasher13::new();
+        for text in [Some(&self.id), self.requested_by.as_ref(), self.approved_by.as_ref(), self.justification.as_ref()] {
+            hasher.write(text.map_or("", String::as_str).as_bytes());
+            hasher.write_u8(0xff);
+        }
+        RuleKey(hasher.finish() | 2)
+    }
+}
+
+impl Expiry {
+    pub fn instant(self) -> Option<Timestamp> {
+        match self {
+            Self::At(instant) => Some(instant),
+            Self::Never => None,
+        }
+    }
+
+    /// In the kernel's terms. Instants past the year 2554 do not fit, and never come.
+    pub fn deadline(self) -> u64 {
+        self.instant().map_or(NEVER, |instant| instant.as_nanosecond().max(0).try_into().unwrap_or(NEVER))
+    }
+}
+
+impl fmt::Display for Expiry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::At(instant) => instant.fmt(f),
+            Self::Never => f.write_str("never"),
+        }
+    }
+}
+
+impl From<Expiry> for String {
+    fn from(expiry: Expiry) -> Self {
+        expiry.to_string()
+    }
+}
+
+impl TryFrom<String> for Expiry {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        super::values::expiry(&text)
+    }
+}

@@ -1,0 +1,169 @@
+//! From a bundle's files to a contract.
+
+mod agentguard;
+mod classes;
+mod field;
+mod grant;
+mod include;
+mod settings;
+mod yaml;
+
+use std::{path::Path, sync::Arc};
+
+use foldhash::{HashMap, HashMapExt};
+use aws_lc_rs::digest;
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue},
+};
+
+pub use self::grant::GRANT_KEYS;
+use self::field::Field;
+use super::{Bundle, Contract, Destination, Grant, Issues, Mode, PayloadClass, index::Index, issue::Place};
+
+pub const TOP_KEYS: &[&str] = &[
+    "agent",
+    "allow",
+    "budget",
+    "cgroups",
+    "deny",
+    "expected_denials",
+    "fetch",
+    "include",
+    "listen",
+    "methods",
+    "mode",
+    "on_denial",
+    "payload_classes",
+];
+
+const MAX_TICKET_BYTES: usize = 8192;
+
+struct Parser<'a> {
+    bundle: &'a mut Bundle,
+    issues: &'a mut Issues,
+    contract: Contract,
+    classes: HashMap<String, Arc<PayloadClass>>,
+    /// For each grant, whether its id was written out.
+    has_own_id: Vec<bool>,
+    hash: digest::Context,
+}
+
+/// Whatever could be read. It is fit to enforce only if no error was added to `issues`.
+pub(super) fn contract(bundle: &mut Bundle, issues: &mut Issues) -> Contract {
+    let path = bundle.path.clone();
+    let stem = path.as_deref().and_then(Path::file_stem).map(|stem| stem.to_string_lossy().into_owned());
+    let agent = stem.or_else(|| bundle.default_agent.clone()).unwrap_or_default();
+    let mut parser = Parser {
+        bundle,
+        issues,
+        contract: Contract { agent, ..Contract::default() },
+        classes: PayloadClass::built_in().into_iter().map(|class| (class.name.clone(), Arc::new(class))).collect(),
+        has_own_id: Vec::new(),
+        hash: digest::Context::new(&digest::SHA256),
+    };
+    if let Some(path) = path
+        && let Some((file, text)) = parser.open(&path, &Place::default())
+    {
+        if has_extension(&path, &["json"]) {
+            parser.agentguard(file, &text);
+        } else if let Some(document) = parser.toml(file, &text) {
+            parser.document(Field::root(&document, file), path.parent().unwrap_or(Path::new("")));
+        }
+    }
+    parser.finish()
+}
+
+fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    path.extension().is_some_and(|found| extensions.iter().any(|extension| found.eq_ignore_ascii_case(extension)))
+}
+
+impl Parser<'_> {
+    /// Reads a file that the contract's hash covers. `named_at` is where to report a failure.
+    fn open(&mut self, path: &Path, named_at: &Place) -> Option<(usize, Arc<str>)> {
+        let text = self.bundle.read(path).map_err(|message| self.issues.error(named_at, message)).ok()?;
+        self.hash.update(text.as_bytes());
+        Some((self.issues.add_file(path.display().to_string(), text.clone()), text))
+    }
+
+    /// Absent after a syntax error, since what follows one is a guess.
+    fn toml<'t>(&mut self, file: usize, text: &'t str) -> Option<Spanned<DeValue<'t>>> {
+        let (table, errors) = DeTable::parse_recoverable(text);
+        for error in &errors {
+            let place = Place { path: "".into(), span: Some((file, error.span().unwrap_or(0..0))) };
+            self.issues.error(&place, format!("not valid TOML: {}", error.message()));
+        }
+        errors.is_empty().then(|| Spanned::new(0..0, DeValue::Table(table.into_inner())))
+    }
+
+    fn document(&mut self, root: Field<'_>, dir: &Path) {
+        let mut keys = root.keys(self.issues, TOP_KEYS);
+        // Grants refer to classes, and tickets to the agent.
+        keys.sort_by_key(|(key, _)| (*key == "include", *key == "allow"));
+        for (key, field) in keys {
+            match key {
+                "allow" => field.items().for_each(|item| self.grant(item, dir, false)),
+                "include" => field.items().for_each(|item| self.include(item, dir)),
+                "payload_classes" => self.payload_classes(field, dir),
+                _ => settings::read(&mut self.contract, key, field, self.issues),
+            }
+        }
+    }
+
+    fn add(&mut self, grant: Grant, has_own_id: bool) {
+        if grant.ticket.text_len() > MAX_TICKET_BYTES {
+            let message = format!("its id and ticket fields take more than {MAX_TICKET_BYTES} bytes, and every record repeats them; link to the rest");
+            self.issues.error(&grant.place, message);
+        }
+        self.contract.grants.push(grant);
+        self.has_own_id.push(has_own_id);
+    }
+
+    fn finish(mut self) -> Contract {
+        for extra in self.bundle.extra.clone() {
+            let place = Place { path: "command line".into(), span: None };
+            self.hash.update(format!("{} {}", extra.destination, extra.ticket.expires_at).as_bytes());
+            match Destination::parse(&extra.destination) {
+                Ok(destinations) => self.add(Grant::new(extra.ticket, destinations, place), false),
+                Err(message) => self.issues.error(&place, message),
+            }
+        }
+        self.name_grants();
+        let Self { mut contract, bundle, mut hash, .. } = self;
+        let sees_requests = contract.methods.is_some() || contract.budget.max_requests.is_some();
+        for grant in &mut contract.grants {
+            grant.sees_requests |= sees_requests;
+            grant.inspected = grant.destinations.iter().any(|destination| grant.inspects(destination));
+            grant.revoked = bundle.revoked.contains(&grant.ticket.id);
+        }
+        bundle.revoked.iter().for_each(|id| hash.update(id.as_bytes()));
+        if bundle.audit {
+            contract.mode = Mode::Audit;
+        }
+        contract.hash = hex::encode(hash.finish());
+        contract.index = Index::new(&contract.grants, &contract.deny);
+        contract
+    }
+
+    /// Makes every id unique: a repeated one is an error if written out, and numbered if not.
+    fn name_grants(&mut self) {
+        let grants = &mut self.contract.grants;
+        let mut order: Vec<usize> = (0..grants.len()).collect();
+        order.sort_by_key(|&at| !self.has_own_id[at]);
+        let mut seen: HashMap<&str, (usize, u32)> = HashMap::with_capacity(grants.len());
+        let mut numbered = Vec::new();
+        for at in order {
+            let (first, count) = seen.entry(&grants[at].ticket.id).or_insert((at, 0));
+            *count += 1;
+            if *count > 1 && self.has_own_id[at] {
+                let message = format!("the id {:?} is taken by the grant at {}; give each its own", grants[at].ticket.id, self.issues.cite(&grants[*first].place));
+                self.issues.error(&grants[at].place, message);
+            } else if *count > 1 {
+                numbered.push((at, *count));
+            }
+        }
+        for (at, number) in numbered {
+            Arc::make_mut(&mut grants[at].ticket).id += &format!(" #{number}");
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! Payload classes: what a request may carry, in its body and around it.
+
+use std::fmt;
+
+use http::{HeaderMap, header};
+use percent_encoding::percent_decode_str;
+use regex::bytes::RegexSet;
+use serde::de::{DeserializeSeed, Error, MapAccess, SeqAccess, Visitor};
+
+use super::{Request, path::decode_fully};
+
+/// The most that the gateway holds back for a schema or a pattern, and the limit where a class sets none.
+pub const MAX_HELD_BYTES: u64 = 64 << 20;
+pub const DEFAULT_HELD_BYTES: u64 = 1 << 20;
+
+/// Room for the headers that any client sends, a bearer token included.
+pub const ORDINARY_HEADER_BYTES: u64 = 2048;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Body<'a> {
+    Whole(&'a [u8]),
+    /// Not read yet; its length, if declared.
+    Coming(Option<u64>),
+    /// Passed already, with the rest of the payload; the request is in flight.
+    Judged,
+}
+
+impl Body<'_> {
+    pub(super) fn len(self) -> Option<u64> {
+        match self {
+            Self::Whole(bytes) => Some(bytes.len() as u64),
+            Self::Coming(len) => len,
+            Self::Judged => Some(0),
+        }
+    }
+}
+
+/// Media types in lower case; `text/*` and `*/*` work too.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MediaTypes(pub Vec<String>);
+
+impl MediaTypes {
+    pub fn parse_one(text: &str) -> Result<String, String> {
+        let is_token = |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"*.+-_".contains(&byte));
+        match text.trim().split_once('/') {
+            Some((kind, subtype)) if is_token(kind) && is_token(subtype) => Ok(text.trim().to_ascii_lowercase()),
+            _ => Err(format!("{text:?} is not a media type such as \"application/json\" or \"text/*\"")),
+        }
+    }
+
+    /// `header` is the value of a `Content-Type`.
+    pub fn admit(&self, header: &[u8]) -> bool {
+        let essence = header.split(|&byte| byte == b';').next().unwrap_or_default().trim_ascii().to_ascii_lowercase();
+        self.0.iter().any(|allowed| match allowed.strip_suffix('*') {
+            Some(kind) => kind == "*/" || essence.starts_with(kind.as_bytes()),
+            None => essence == allowed.as_bytes(),
+        })
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct PayloadClass {
+    pub name: String,
+    pub max_body_bytes: Option<u64>,
+    pub max_query_bytes: Option<u64>,
+    /// Names and values together.
+    pub max_header_bytes: Option<u64>,
+    /// Path segments, query names and values up to 128 bytes, and 1 KiB in all.
+    pub identifiers_only: bool,
+    pub content_types: Option<MediaTypes>,
+    /// The schema's text and its compiled form.
+    pub schema: Option<(serde_json::Value, jsonschema::Validator)>,
+    pub forbid: Option<RegexSet>,
+}
+
+impl PayloadClass {
+    pub fn built_in() -> [Self; 3] {
+        let no_body = |name: &str| Self {
+            name: name.into(),
+            max_body_bytes: Some(0),
+            max_header_bytes: Some(ORDINARY_HEADER_BYTES),
+            ..Self::default()
+        };
+        [
+            Self { max_query_bytes: Some(0), ..no_body("none") },
+            Self { identifiers_only: true, ..no_body("identifier-only") },
+            Self { name: "any".into(), ..Self::default() },
+        ]
+    }
+
+    pub fn reads_body(&self) -> bool {
+        self.schema.is_some() || self.forbid.is_some()
+    }
+
+    /// `Ok(Some(limit))` asks for the whole body. An error never quotes the payload.
+    pub(super) fn check(&self, request: &Request<'_>) -> Result<Option<u64>, String> {
+        let query = request.query.unwrap_or_default();
+        within("the query", query.len() as u64, self.max_query_bytes)?;
+        if self.identifiers_only {
+            within("the path and query", (request.path.len() + query.len()) as u64, Some(1024))?;
+            for part in request.path.split('/').chain(query.split('&').flat_map(|pair| pair.splitn(2, '='))) {
+                within("a path segment or query value", percent_decode_str(part).count() as u64, Some(128))?;
+            }
+        }
+        self.search("the path", request.path.as_bytes())?;
+        self.search("the query", query.as_bytes())?;
+        if let Some(headers) = request.headers {
+            self.check_headers(headers, request.body.len() != Some(0))?;
+        }
+        within("the body", request.body.len().unwrap_or(0), self.max_body_bytes)?;
+        match request.body {
+            Body::Whole(body) => self.check_body(body, request).map(|()| None),
+            Body::Judged => Ok(None),
+            Body::Coming(Some(0)) => self.check_body(&[], request).map(|()| None),
+            Body::Coming(Some(_)) if !self.reads_body() => Ok(None),
+            // A body of unknown length is held too, so that no part of one too large gets out.
+            Body::Coming(_) => Ok(self.max_body_bytes.filter(|&limit| self.reads_body() || limit <= MAX_HELD_BYTES)),
+        }
+    }
+
+    fn check_headers(&self, headers: &HeaderMap, has_body: bool) -> Result<(), String> {
+        let size = headers.iter().map(|(name, value)| (name.as_str().len() + value.len()) as u64).sum();
+        within("the headers", size, self.max_header_bytes)?;
+        for (name, value) in headers {
+            self.search("a header", name.as_str().as_bytes())?;
+            self.search("a header", value.as_bytes())?;
+            let may_be_long = [header::AUTHORIZATION, header::COOKIE, header::USER_AGENT, header::ACCEPT, header::HOST].contains(name);
+            if self.max_body_bytes == Some(0) && !may_be_long {
+                within("a header", value.len() as u64, Some(128))?;
+            }
+        }
+        let types = || headers.get_all(header::CONTENT_TYPE).iter();
+        if has_body && self.content_types.as_ref().is_some_and(|allowed| types().count() != 1 || !types().all(|kind| allowed.admit(kind.as_bytes()))) {
+            return Err("the body's type is not one of `content_types`".into());
+        }
+        if has_body && self.reads_body() && headers.get_all(header::CONTENT_ENCODING).iter().any(|coding| coding != "identity") {
+            return Err("a compressed body cannot be checked".into());
+        }
+        Ok(())
+    }
+
+    fn check_body(&self, body: &[u8], request: &Request<'_>) -> Result<(), String> {
+        if !self.reads_body() || (body.is_empty() && request.method.is_safe()) {
+            return Ok(());
+        }
+        self.search("the body", body)?;
+        // JSON hides text behind escapes, and a repeated key from the schema.
+        let mut parser = serde_json::Deserializer::from_slice(body);
+        let walked = Walk(self).deserialize(&mut parser).and_then(|()| parser.end());
+        match (walked, &self.schema) {
+            (Err(error), _) if error.is_data() => Err(error.to_string()),
+            (Err(error), Some(_)) => Err(format!("the body is not JSON: {error}")),
+            (Err(error), None) if error.to_string().starts_with("recursion limit") => Err("the body nests too deeply to check".into()),
+            (_, None) => Ok(()),
+            (Ok(()), Some((_, schema))) => {
+                let value = serde_json::from_slice(body).map_err(|error| error.to_string())?;
+                schema.validate(&value).map_err(|error| format!("the body fails the schema at {}", error.schema_path()))
+            }
+        }
+    }
+
+    /// Looks for forbidden patterns in `text` as it is, and as a URL or a form would decode it.
+    fn search(&self, what: &str, text: &[u8]) -> Result<(), String> {
+        let Some(forbid) = &self.forbid else { return Ok(()) };
+        let mut found = forbid.is_match(text);
+        if !found && memchr::memchr2(b'%', b'+', text).is_some() {
+            let spaced: Vec<u8> = text.iter().map(|&byte| if byte == b'+' { b' ' } else { byte }).collect();
+            found = forbid.is_match(&decode_fully(text)) || forbid.is_match(&decode_fully(&spaced));
+        }
+        if found { Err(format!("{what} matches a forbidden pattern")) } else { Ok(()) }
+    }
+}
+
+fn within(what: &str, size: u64, limit: Option<u64>) -> Result<(), String> {
+    match limit {
+        Some(limit) if size > limit => Err(format!("{what} takes {size} bytes, and the limit is {limit}")),
+        _ => Ok(()),
+    }
+}
+
+/// Visits every string of a JSON document.
+#[derive(Clone, Copy)]
+struct Walk<'a>(&'a PayloadClass);
+
+impl<'de> DeserializeSeed<'de> for Walk<'_> {
+    type Value = ();
+
+    fn deserialize<D: serde::Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}
+
+macro_rules! ignore {
+    ($($method:ident($($kind:ty)?),)*) => {$(
+        fn $method<E>(self $(, _: $kind)?) -> Result<(), E> {
+            Ok(())
+        }
+    )*};
+}
+
+impl<'de> Visitor<'de> for Walk<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("JSON")
+    }
+
+    ignore! { visit_unit(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<(), E> {
+        self.0.search("the body", text.as_bytes()).map_err(E::custom)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
+        while items.next_element_seed(self)?.is_some() {}
+        Ok(())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
+        let mut keys = std::collections::HashSet::new();
+        while let Some(key) = entries.next_key::<String>()? {
+            self.visit_str(&key)?;
+            if !keys.insert(key) && self.0.schema.is_some() {
+                return Err(A::Error::custom("the body repeats a key"));
+            }
+            entries.next_value_seed(self)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,120 @@
+//! Guards for workloads that something else starts.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use super::{Result, Service, State, exposure};
+use crate::{
+    control::{Attachment, Guarded},
+    guard::{Ending, Guard, Origin, Spec, new_run_id},
+    kernel::{self, Kernel, cgroup::Cgroup, netns::Netns},
+    resolver::{Source, SystemFile},
+    text::plural,
+};
+
+/// Sockets that any service may need, and that reach no network.
+const ORDINARY_SOCKETS: &[&str] = &[
+    "/dev/log",
+    "/run/systemd/journal/socket",
+    "/run/systemd/journal/stdout",
+    "/run/systemd/notify",
+    "/run/systemd/userdb/io.systemd.DynamicUser",
+    "/run/systemd/userdb/io.systemd.Multiplexer",
+];
+
+impl Service {
+    pub(super) fn attach(&self, attachment: Attachment) -> Result<Guarded> {
+        let state = self.state.lock();
+        let cgroup = Cgroup::open(&attachment.cgroup)?;
+        if let Some(guard) = self.engine.guard_of(&cgroup) {
+            if guard.agent() != attachment.agent {
+                return Err(format!("{cgroup} is guarded as {:?} already, and two contracts on one cgroup are an error; detach it first", guard.agent()));
+            }
+            // A pattern may have been quicker than the container's hook, which knows more.
+            if guard.origin == Origin::Pattern && attachment.origin != Origin::Attach {
+                self.engine.end(&guard, Ending::Replaced);
+            } else {
+                guard.repair(&self.engine)?;
+                return self.guarded(&state, &guard, Vec::new());
+            }
+        }
+        let (guard, warnings) = self.raise(&state, &cgroup, attachment)?;
+        self.guarded(&state, &guard, warnings)
+    }
+
+    /// Also returns the ways out that `force` accepted, and lesser doubts.
+    pub(super) fn raise(&self, state: &State, cgroup: &Cgroup, attachment: Attachment) -> Result<(Arc<Guard>, Vec<String>)> {
+        let Attachment { agent, run_id, origin, container, share_sockets, force, .. } = attachment;
+        let bundle = state.folder()?.get(&agent)?.bundle.clone();
+        self.engine.check_free(cgroup)?;
+        // A unit's drop-in and a container's hook run before the workload does, and have confined it.
+        let is_late = matches!(origin, Origin::Attach | Origin::Pattern);
+        let running = if is_late { cgroup.processes() } else { Vec::new() };
+        let findings = exposure::inspect(&self.engine.kernel, cgroup, &running, &share_sockets);
+        if !findings.ways_out.is_empty() && !force {
+            let list: String = findings.ways_out.iter().map(|way| format!("\n  - {way}")).collect();
+            return Err(format!("the workload in {cgroup} could get round its guard:{list}\nChange that, or pass --force to guard it as far as it can be"));
+        }
+        let warnings = [findings.ways_out, findings.doubts].concat();
+        let gap = (!running.is_empty()).then(|| format!("attached late, to {}; what left before is not in this log", plural(running.len() as u64, "running task")));
+        let detail = Some(gap.into_iter().chain(warnings.iter().cloned()).collect::<Vec<_>>().join("; ")).filter(|detail| !detail.is_empty());
+        let unix_sockets = container.is_none().then(|| ORDINARY_SOCKETS.iter().map(PathBuf::from).chain(share_sockets).collect());
+        let (network_of, resolver) = match container.or_else(|| running.first().map(|&pid| (pid, self.resolver_of(pid)))) {
+            Some((pid, source)) => (Some(pid), source),
+            None => (None, self.host_resolver()),
+        };
+        let run_id = run_id.unwrap_or_else(new_run_id);
+        let amendments = state.ledger.amendments(&agent, &run_id);
+        let spec = Spec { cgroup: cgroup.name().into(), run_id, bundle, origin, log: None, resolver, network_of, unix_sockets, max_pins: None, program: None, detail };
+        Ok((self.engine.add(spec, amendments)?, warnings))
+    }
+
+    pub(super) fn detach(&self, path: &Path) -> Result<Option<String>> {
+        let state = &mut *self.state.lock();
+        let cgroup = Cgroup::open(path)?;
+        if cgroup.name().file_name().is_some_and(|name| name.to_string_lossy().starts_with(crate::guard::RUN_CGROUP_PREFIX)) {
+            return Err("`run` guards its command to the end; stop the command, or use `revoke`".into());
+        }
+        state.patterns.release(&cgroup);
+        let guard = self.engine.guard_of(&cgroup);
+        match &guard {
+            Some(guard) => drop(self.engine.end(guard, Ending::Detached)),
+            None if !kernel::guards_cgroup(&cgroup, false)? => return Err(format!("{cgroup} has no guard")),
+            None => {}
+        }
+        // Again, so that a failure is reported.
+        Kernel::detach(&cgroup)?;
+        Ok(guard.map(|guard| guard.run_id().into()))
+    }
+
+    /// Follows workloads that have entered a network namespace since their guard was raised.
+    pub(super) fn rehome(&self) {
+        for guard in self.engine.guards().into_iter().filter(|guard| guard.take_unserved() && guard.origin != Origin::Run && guard.netns().is_own()) {
+            let processes = guard.cgroup().processes();
+            // In a namespace of its own making, a workload would be its own upstream resolver.
+            let moved = processes.iter().find_map(|&pid| Some((pid, Netns::of_process(pid).ok().filter(|netns| !netns.is_own() && netns.is_trusted().unwrap_or(false))?)));
+            if let Some((pid, netns)) = moved {
+                guard.rehome(&self.engine, netns, self.resolver_of(pid)).unwrap_or_else(|error| tracing::warn!("run {}: {error}", guard.run_id()));
+            }
+        }
+    }
+
+    /// The host's files are followed as they change. Others are read once, since the workload may be able to write them.
+    fn resolver_of(&self, pid: u32) -> Source {
+        let host = if Netns::of_process(pid).is_ok_and(|netns| netns.is_own()) { self.host_resolver() } else { Source::host(None) };
+        let root = PathBuf::from(format!("/proc/{pid}/root"));
+        let theirs = |ours: SystemFile, path: &str| match super::oci::open_in(&root, Path::new(path)) {
+            Ok(file) if same_file(&file, path) => ours,
+            file => SystemFile::Fixed(file.and_then(super::oci::read_small).unwrap_or_default()),
+        };
+        Source { resolv_conf: theirs(host.resolv_conf.clone(), "/etc/resolv.conf"), hosts: theirs(host.hosts.clone(), "/etc/hosts"), ..host }
+    }
+}
+
+fn same_file(file: &std::fs::File, path: &str) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    let identity = |found: std::fs::Metadata| (found.dev(), found.ino());
+    file.metadata().map(identity).is_ok_and(|theirs| std::fs::metadata(path).map(identity).is_ok_and(|ours| ours == theirs))
+}

@@ -1,0 +1,95 @@
+//! Containers. The runtime calls the hook once the namespaces and the cgroup exist, and before the workload starts.
+
+mod config;
+mod trust;
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::{Path, PathBuf},
+};
+
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+use serde::Deserialize;
+
+pub use self::config::Config;
+use super::Result;
+use crate::{
+    control::{self, Attachment, DAEMON_SOCKET, Guarded, Request},
+    guard::Origin,
+    kernel::cgroup::Cgroup,
+    resolver::{Source, SystemFile},
+};
+
+pub const AGENT_ANNOTATION: &str = "agent-enforcer.agent";
+const RUN_ID_ANNOTATION: &str = "agent-enforcer.run-id";
+
+/// Far above any `resolv.conf`, `hosts` or bundle of roots.
+const MAX_FILE_BYTES: u64 = 16 << 20;
+
+/// What a runtime gives a hook on standard input.
+#[derive(Deserialize)]
+pub struct State {
+    id: String,
+    status: String,
+    #[serde(default)]
+    pid: u32,
+    bundle: PathBuf,
+}
+
+/// Guards the container if it is annotated. An error keeps it from starting.
+pub fn hook(state: &State) -> Result<()> {
+    if state.status == "stopped" {
+        return Ok(());
+    }
+    let config = Config::read(&state.bundle)?;
+    let Some(agent) = config.annotation(AGENT_ANNOTATION) else { return Ok(()) };
+    if state.status == "running" {
+        return Err("the container runs already; register this as a createRuntime hook".into());
+    }
+    let cgroup = Cgroup::of_process(state.pid)?;
+    config.check(ask(&Request::HasLsm)?)?;
+    let rootfs = state.bundle.join(config.rootfs());
+    // A file that the workload may write is read now, before it can.
+    let system_file = |path: &str| match config.mount_at(path) {
+        Some((source, true)) => SystemFile::Watched(state.bundle.join(source)),
+        Some((source, false)) => SystemFile::Fixed(File::open(state.bundle.join(source)).and_then(read_small).unwrap_or_default()),
+        None => SystemFile::Fixed(open_in(&rootfs, Path::new(path)).and_then(read_small).unwrap_or_default()),
+    };
+    let source = Source { server: None, resolv_conf: system_file("/etc/resolv.conf"), hosts: system_file("/etc/hosts"), host_name: config.host_name().into() };
+    let attachment = Attachment {
+        agent: agent.into(),
+        cgroup: cgroup.name().into(),
+        run_id: Some(config.annotation(RUN_ID_ANNOTATION).unwrap_or(&state.id).into()),
+        origin: Origin::Container,
+        container: Some((state.pid, source)),
+        share_sockets: Vec::new(),
+        force: false,
+    };
+    let guarded: Guarded = ask(&Request::Attach(Box::new(attachment)))?;
+    match guarded.certificate {
+        Some(certificate) => trust::install(state.pid, &rootfs, &certificate).map_err(|error| format!("cannot give the container its certificates: {error}")),
+        None => Ok(()),
+    }
+}
+
+fn ask<T: serde::de::DeserializeOwned>(request: &Request) -> Result<T> {
+    control::call(DAEMON_SOCKET.as_ref(), request).map_err(|error| error.to_string())
+}
+
+/// Finds `path` as a process whose root is `root` would, whatever its links say. The file is not opened for reading yet.
+pub(super) fn open_in(root: &Path, path: &Path) -> io::Result<File> {
+    let root = rustix::fs::open(root, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    Ok(rustix::fs::openat2(root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS)?.into())
+}
+
+/// Reads a regular file that an image may have put there. A pipe or a device is refused unopened.
+pub(super) fn read_small(file: File) -> io::Result<String> {
+    use std::os::fd::AsRawFd;
+    if !file.metadata()?.is_file() {
+        return Err(io::Error::other("not a regular file"));
+    }
+    let mut bytes = Vec::new();
+    File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}

@@ -1,0 +1,228 @@
+//! A steered connection: learns what it speaks, then splices it or serves its requests.
+
+use std::{
+    convert::Infallible,
+    io::Cursor,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use agent_enforcer_common::{
+    DECOY, EventKind, Flow, Reason,
+    hello::{Reader, Status},
+};
+use bytemuck::Zeroable;
+use http::Request;
+use hyper::{body::Incoming, service::service_fn};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    server::conn::auto,
+};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    net::TcpStream,
+    time::timeout,
+};
+
+use super::{
+    Failure, Gateway,
+    lease::{Lease, Purpose},
+    origin::{Route, within_connect_time},
+    proxy::{Client, Reply},
+    tunnel::{self, Filters},
+};
+use crate::{
+    audit::Attempt,
+    contract::{Grant, Host, HostName, OnDenial, Refusal, Scheme, Target},
+    policy::Policy,
+};
+
+/// For a client's first bytes, and again for its TLS handshake.
+const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+
+/// For a request's head. It also ends a connection that is idle between requests.
+const HEAD_TIME: Duration = Duration::from_secs(75);
+
+pub(super) const MAX_HEAD_BYTES: usize = 64 << 10;
+
+/// The most that hyper buffers for one HTTP/1 connection, each way. A head must fit too.
+pub(super) const BUFFER_BYTES: usize = 256 << 10;
+
+const MAX_STREAMS: u32 = 128;
+const TLS_HANDSHAKE: u8 = 22;
+
+type Denied = Refusal<'static>;
+
+impl Gateway {
+    pub async fn serve(self: Arc<Self>, mut stream: TcpStream, flow: Flow) {
+        let deny = |event, refusal: Denied| self.account.note(Attempt::of_flow(event, &flow).denied(&refusal));
+        match timeout(HANDSHAKE_TIME, read_opening(&mut stream)).await {
+            // Clients open connections ahead of need, and drop those that lose a race.
+            Ok(Ok(Opening::Nothing)) => {}
+            Ok(Ok(Opening::Plain)) => self.serve_requests(stream, Client { flow, tls: None }).await,
+            Ok(Ok(Opening::Hello(bytes, reader))) => self.serve_tls(stream, flow, bytes, reader).await,
+            Ok(Err(refusal)) => deny(EventKind::Tls, refusal),
+            Err(_) => self.note_trouble(EventKind::Tls, &flow, None, format!("the client sent no whole greeting within {HANDSHAKE_TIME:?}")),
+        }
+    }
+
+    async fn serve_tls(self: Arc<Self>, stream: TcpStream, flow: Flow, hello: Vec<u8>, reader: Box<Reader>) {
+        let name = reader.name().map(|name| String::from_utf8_lossy(name.name()));
+        let host = match name.as_deref().map(HostName::from_ascii) {
+            // Some clients put an address where a name belongs.
+            Some(Some(name)) if name.as_str().parse::<std::net::IpAddr>().is_err() => Host::Name(name),
+            _ => Host::Address(flow.asked.addr.into()),
+        };
+        let target = Target { scheme: Scheme::Https, host, port: flow.asked.port };
+        let policy = self.account.policy();
+        let attempt = Attempt::of_flow(EventKind::Tls, &flow).to(&target.host);
+        if let Some(grant) = policy.contract.direct(&target, policy.world()).filter(|_| !policy.revoked) {
+            self.account.note(attempt.clone().allowed(grant));
+            return self.splice(stream, &policy, Some(grant), target, attempt, hello, reader).await;
+        }
+        if let Err(mut refusal) = policy.in_force().and_then(|contract| contract.admit(&target, policy.world())) {
+            let responds = policy.contract.on_denial == OnDenial::Respond;
+            if refusal.reason == Reason::NotInAllowlist && flow.asked.addr != DECOY {
+                refusal.reason = Reason::NameMismatch;
+            }
+            if policy.contract.excuses(refusal.reason) {
+                self.account.note(attempt.clone().refused(&policy.contract, &refusal));
+                return self.splice(stream, &policy, None, target, attempt, hello, reader).await;
+            } else if !responds {
+                return self.account.note(attempt.denied(&refusal));
+            }
+        }
+        let trouble = |detail| self.note_trouble(EventKind::Tls, &flow, Some(&target.host), detail);
+        let config = match self.authority.as_ref().map(|authority| authority.server(&target.host)) {
+            Some(Ok(config)) => config,
+            Some(Err(error)) => return trouble(format!("cannot make a certificate: {error}")),
+            None => return,
+        };
+        let (from_client, to_client) = stream.into_split();
+        let stream = tokio::io::join(Cursor::new(hello).chain(from_client), to_client);
+        match timeout(HANDSHAKE_TIME, tokio_rustls::TlsAcceptor::from(config).accept(stream)).await {
+            Ok(Ok(stream)) => self.serve_requests(stream, Client { flow, tls: Some(target.host) }).await,
+            Ok(Err(error)) => {
+                let is_ours = matches!(error.get_ref().and_then(|inner| inner.downcast_ref()), Some(rustls::Error::PeerIncompatible(_) | rustls::Error::NoApplicationProtocol));
+                let detail = if is_ours {
+                    format!("the client offers nothing that the gateway speaks ({error})")
+                } else {
+                    format!("the client rejected the gateway's certificate ({error}); have it trust the file that SSL_CERT_FILE names")
+                };
+                self.account.note(attempt.denied(&Refusal::new(Reason::ProtocolBlocked, detail)));
+            }
+            Err(_) => trouble(format!("the client did not finish its handshake within {HANDSHAKE_TIME:?}")),
+        }
+    }
+
+    /// For a direct name that shares its address with an inspected one.
+    #[expect(clippy::too_many_arguments, reason = "all that is known of the connection so far")]
+    async fn splice(&self, client: TcpStream, policy: &Arc<Policy>, grant: Option<&Grant>, target: Target, attempt: Attempt, hello: Vec<u8>, reader: Box<Reader>) {
+        let asked = attempt.address;
+        let purpose = Purpose { target, request: None, via_fetch: false };
+        let lease = Lease::new(self.account.clone(), policy.clone(), purpose, Attempt { event: EventKind::Close, ..attempt });
+        grant.into_iter().for_each(|grant| lease.allow(grant));
+        let open = async {
+            let (mut origin, address) = self.dial(&Route { policy, grant, lease: &lease, asked }).await?;
+            lease.connected(address);
+            lease.send(hello.len())?;
+            origin.write_all(&hello).await.map_err(|error| Failure::transport("the origin hung up", &error))?;
+            Ok(origin)
+        };
+        match within_connect_time(open).await {
+            Ok(origin) => {
+                let hello = (reader.status() == Status::Reading).then_some(reader);
+                tunnel::run(client, origin, lease, Filters { hello, scrubber: None }).await;
+            }
+            Err(failure) => drop(lease.fail(failure)),
+        }
+    }
+
+    async fn serve_requests(self: Arc<Self>, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, client: Client) {
+        let client = Arc::new(client);
+        let (gateway, shared) = (self.clone(), client.clone());
+        let respond = move |request| {
+            let (gateway, client) = (gateway.clone(), shared.clone());
+            async move { gateway.respond(&client, request).await }
+        };
+        match serve_http(stream, respond).await {
+            Some(Fault::Malformed(why)) => {
+                let attempt = client.tls.iter().fold(Attempt::of_flow(EventKind::Request, &client.flow), Attempt::to);
+                self.account.note(attempt.denied(&Refusal::new(Reason::ProtocolBlocked, format!("not a valid HTTP request: {why}"))));
+            }
+            Some(Fault::Slow) => self.note_trouble(EventKind::Request, &client.flow, client.tls.as_ref(), format!("the client sent no whole request within {HEAD_TIME:?}")),
+            None => {}
+        }
+    }
+
+    /// For a connection that came to nothing, though nothing was refused.
+    fn note_trouble(&self, event: EventKind, flow: &Flow, host: Option<&Host>, detail: String) {
+        let attempt = host.into_iter().fold(Attempt::of_flow(event, flow), Attempt::to);
+        self.account.note(Attempt { reason: Some(Reason::Timeout), detail: Some(detail), ..attempt });
+    }
+}
+
+pub(super) enum Fault {
+    Malformed(String),
+    Slow,
+}
+
+/// Serves HTTP/1.1 or HTTP/2 until the connection ends. Returns what the client did wrong, if anything.
+pub(super) async fn serve_http<F: Future<Output = Reply> + Send + 'static>(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    respond: impl Fn(Request<Incoming>) -> F + Send + Sync + 'static,
+) -> Option<Fault> {
+    let mut builder = auto::Builder::new(TokioExecutor::new());
+    builder.http1().timer(TokioTimer::new()).header_read_timeout(HEAD_TIME).max_buf_size(BUFFER_BYTES).auto_date_header(false);
+    builder.http2().timer(TokioTimer::new()).max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD_BYTES as u32).auto_date_header(false);
+    let has_asked = Arc::new(AtomicBool::new(false));
+    let flag = has_asked.clone();
+    let service = service_fn(move |request| {
+        flag.store(true, Relaxed);
+        let reply = respond(request);
+        async { Ok::<_, Infallible>(reply.await) }
+    });
+    let mut serving = std::pin::pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
+    // hyper's own timer starts only once it knows the version, and HTTP/2 has none.
+    let error = match timeout(HEAD_TIME, &mut serving).await {
+        Ok(served) => served.err()?,
+        Err(_) if !has_asked.load(Relaxed) => return Some(Fault::Slow),
+        Err(_) => serving.await.err()?,
+    };
+    let error = error.downcast_ref::<hyper::Error>()?;
+    (error.is_parse() || error.is_parse_too_large()).then(|| Fault::Malformed(error.to_string()))
+}
+
+enum Opening {
+    Nothing,
+    Plain,
+    /// The bytes so far, which hold a ClientHello up to its server name at least.
+    Hello(Vec<u8>, Box<Reader>),
+}
+
+async fn read_opening(stream: &mut TcpStream) -> Result<Opening, Denied> {
+    let mut first = [0];
+    match stream.peek(&mut first).await {
+        Ok(0) | Err(_) => return Ok(Opening::Nothing),
+        Ok(_) if first[0] != TLS_HANDSHAKE => return Ok(Opening::Plain),
+        Ok(_) => {}
+    }
+    let (mut bytes, mut reader) = (Vec::with_capacity(2048), Box::new(Reader::zeroed()));
+    loop {
+        let known = bytes.len();
+        if known > MAX_HEAD_BYTES || !stream.read_buf(&mut bytes).await.is_ok_and(|count| count > 0) {
+            return Err(Refusal::new(Reason::ProtocolBlocked, "the ClientHello is cut short or too large".into()));
+        }
+        match reader.read(&bytes[known..]) {
+            Status::Reading if reader.name().is_none() => {}
+            // Without a name, the address is the host.
+            Status::Reading | Status::Done => return Ok(Opening::Hello(bytes, reader)),
+            Status::NoName if reader.name().is_none() => return Ok(Opening::Hello(bytes, reader)),
+            Status::NotTls => return Err(Refusal::new(Reason::ProtocolBlocked, "the stream is not TLS".into())),
+            Status::NoName | Status::TwoNames => return Err(Refusal::new(Reason::NameMismatch, "the ClientHello names more than one host".into())),
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! One request or spliced connection in flight: its right to go on, its bytes, and its record.
+
+use std::{
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use agent_enforcer_common::{EventKind, Reason, Verdict};
+use http::Method;
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::Failure;
+use crate::{
+    account::Account,
+    audit::{Attempt, Rule},
+    contract::{Body, Expiry, Grant, Refusal, Request, Target},
+    policy::Policy,
+};
+
+/// What is judged again when the policy changes.
+pub(super) struct Purpose {
+    pub target: Target,
+    /// Absent for a spliced connection.
+    pub request: Option<(Method, String)>,
+    pub via_fetch: bool,
+}
+
+/// Logs its attempt when the last holder drops it.
+pub(super) struct Lease {
+    account: Arc<Account>,
+    pub purpose: Purpose,
+    began: Timestamp,
+    state: Mutex<State>,
+    pub bytes_out: AtomicU64,
+    pub bytes_in: AtomicU64,
+}
+
+struct State {
+    policy: Arc<Policy>,
+    /// Where in the policy's contract; absent for what audit mode lets through.
+    grant: Option<usize>,
+    address: Option<IpAddr>,
+    deadline: Option<(Instant, std::time::Duration)>,
+    attempt: Attempt,
+    failure: Option<Failure>,
+}
+
+impl Lease {
+    pub fn new(account: Arc<Account>, policy: Arc<Policy>, purpose: Purpose, attempt: Attempt) -> Arc<Self> {
+        account.counters().in_flight.add(1);
+        let state = Mutex::new(State { policy, grant: None, address: None, deadline: None, attempt, failure: None });
+        Arc::new(Self { account, purpose, began: Timestamp::now(), state, bytes_out: 0.into(), bytes_in: 0.into() })
+    }
+
+    /// `grant` is of the policy that the lease was made with.
+    pub fn allow(&self, grant: &Grant) {
+        let mut state = self.state.lock();
+        state.grant = state.policy.contract.grants.element_offset(grant);
+        (state.attempt.verdict, state.attempt.rule) = (Some(Verdict::Allow), Some(Rule(grant.ticket.clone())));
+        if let (Some(exchange), Some(class)) = (&mut state.attempt.exchange, &grant.rules().payload_class) {
+            exchange.payload_class = Some(class.name.as_str().into());
+        }
+    }
+
+    /// Records a refusal. Audit mode may excuse it, and then the result is `Ok`.
+    pub fn refuse(&self, refusal: &Refusal<'_>) -> Result<(), Failure> {
+        self.state.lock().refuse(refusal)
+    }
+
+    /// A refusal by the lease's own grant.
+    pub fn exceed(&self, reason: Reason, detail: String) -> Result<(), Failure> {
+        self.refuse(&Refusal::new(reason, detail))
+    }
+
+    /// The same for a limit on the response. A fetch holds its response in memory, so there
+    /// audit mode excuses none.
+    pub fn exceed_response(&self, reason: Reason, detail: String) -> Result<(), Failure> {
+        self.state.lock().exceed_response(reason, detail, self.purpose.via_fetch)
+    }
+
+    /// Ends the lease in any mode. The first failure is the one that counts, and is returned.
+    pub fn fail(&self, failure: Failure) -> Failure {
+        self.state.lock().fail(failure)
+    }
+
+    pub fn amend(&self, change: impl FnOnce(&mut Attempt)) {
+        change(&mut self.state.lock().attempt);
+    }
+
+    pub fn connected(&self, address: IpAddr) {
+        let mut state = self.state.lock();
+        (state.address, state.attempt.address) = (Some(address), Some(address));
+    }
+
+    /// Keeps the sooner of this and any earlier limit.
+    pub fn end_within(&self, time: std::time::Duration) {
+        let mut state = self.state.lock();
+        state.deadline = state.deadline.into_iter().chain([(Instant::now() + time, time)]).min();
+    }
+
+    /// Pays for bytes about to leave.
+    pub fn send(&self, bytes: usize) -> Result<(), Failure> {
+        let mut state = self.state.lock();
+        self.check(&mut state)?;
+        if !self.account.take_bytes(state.grant(), bytes as u64) {
+            state.refuse(&Refusal::new(Reason::BudgetExceeded, "max_bytes_out is used up".into()))?;
+        }
+        self.bytes_out.fetch_add(bytes as u64, Relaxed);
+        Ok(())
+    }
+
+    /// Counts bytes that arrived, and returns the sum so far.
+    pub fn receive(&self, bytes: usize) -> Result<u64, Failure> {
+        self.check(&mut self.state.lock())?;
+        Ok(self.bytes_in.fetch_add(bytes as u64, Relaxed) + bytes as u64)
+    }
+
+    /// Waits until the lease may not go on, which a stream that is silent would otherwise not notice.
+    pub async fn ended(self: Arc<Self>) -> Failure {
+        loop {
+            let (generation, deadline) = {
+                let mut state = self.state.lock();
+                if let Err(failure) = self.check(&mut state) {
+                    return failure;
+                }
+                (state.policy.generation, state.deadline)
+            };
+            // A guard makes a new policy when a grant expires.
+            match deadline {
+                Some((at, _)) => drop(tokio::time::timeout_at(at, self.account.changed(generation)).await),
+                None => drop(self.account.changed(generation).await),
+            }
+        }
+    }
+
+    fn check(&self, state: &mut State) -> Result<(), Failure> {
+        if let Some(failure) = &state.failure {
+            return Err(failure.clone());
+        }
+        if let Some((_, time)) = state.deadline.take_if(|(at, _)| *at <= Instant::now()) {
+            let detail = format!("no whole response within {:#}", jiff::SignedDuration::try_from(time).unwrap_or_default());
+            state.exceed_response(Reason::Timeout, detail, self.purpose.via_fetch)?;
+        }
+        let policy = self.account.policy();
+        let has_ended = state.grant().is_some_and(|grant| grant.end() != Expiry::Never && !grant.is_live(Timestamp::now()));
+        if policy.generation == state.policy.generation && !has_ended {
+            return Ok(());
+        }
+        let verdict = self.judge_again(&policy, state);
+        state.grant = verdict.as_ref().ok().and_then(|grant| policy.contract.grants.element_offset(grant));
+        state.policy = policy.clone();
+        verdict.map(drop).or_else(|refusal| state.refuse(&refusal))
+    }
+
+    fn judge_again<'p>(&self, policy: &'p Policy, state: &State) -> Result<&'p Grant, Refusal<'p>> {
+        let (contract, world, target) = (policy.in_force()?, policy.world(), &self.purpose.target);
+        let grant = match &self.purpose.request {
+            None => contract.direct(target, world).ok_or_else(|| {
+                contract.admit(target, world).err().unwrap_or_else(|| Refusal::new(Reason::NameMismatch, format!("{target} is inspected now")))
+            })?,
+            Some((method, path)) => {
+                // The payload was judged when it began to leave.
+                let request = Request { target, method, path, query: None, headers: None, body: Body::Judged, via_fetch: self.purpose.via_fetch };
+                contract.decide(&request, world).verdict()?
+            }
+        };
+        state.address.map_or(Ok(()), |address| contract.may_dial(Some(grant), &target.host, address, world))?;
+        Ok(grant)
+    }
+}
+
+impl State {
+    fn grant(&self) -> Option<&Grant> {
+        self.policy.contract.grants.get(self.grant?)
+    }
+
+    fn refuse(&mut self, refusal: &Refusal<'_>) -> Result<(), Failure> {
+        let is_excused = self.policy.contract.excuses(refusal.reason);
+        if self.failure.is_none() && !(is_excused && self.attempt.reason.is_some()) {
+            let rule = refusal.rule.cloned().map(Rule).or(self.attempt.rule.take());
+            self.attempt = Attempt { rule, ..self.attempt.clone().refused(&self.policy.contract, refusal) };
+        }
+        if is_excused {
+            return Ok(());
+        }
+        Err(self.failure.get_or_insert(Failure::Refused { reason: refusal.reason, detail: refusal.detail.clone() }).clone())
+    }
+
+    fn exceed_response(&mut self, reason: Reason, detail: String, via_fetch: bool) -> Result<(), Failure> {
+        if via_fetch { Err(self.fail(Failure::Refused { reason, detail })) } else { self.refuse(&Refusal::new(reason, detail)) }
+    }
+
+    fn fail(&mut self, failure: Failure) -> Failure {
+        if self.failure.is_none() {
+            self.attempt.detail = Some(failure.to_string());
+            if let Failure::Refused { reason, .. } = failure {
+                (self.attempt.verdict, self.attempt.reason) = (Some(Verdict::Deny), Some(reason));
+            }
+        }
+        self.failure.get_or_insert(failure).clone()
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let state = self.state.get_mut();
+        let attempt = std::mem::replace(&mut state.attempt, Attempt::new(EventKind::Request, Default::default()));
+        let bytes = state.address.map(|_| (*self.bytes_out.get_mut(), *self.bytes_in.get_mut()));
+        let counters = self.account.counters();
+        self.account.journal.note(counters, attempt, self.began, bytes);
+        counters.in_flight.add(1_u64.wrapping_neg());
+    }
+}

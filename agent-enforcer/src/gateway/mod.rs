@@ -1,0 +1,73 @@
+//! Inspected traffic. The kernel steers a connection here; each request on it is judged, and what
+//! is forwarded is the request that was judged. `fetch` is the same pipeline with redirects on top.
+
+mod authority;
+mod connection;
+pub mod desk;
+mod download;
+mod exchange;
+pub mod fetch;
+mod inflate;
+mod lease;
+mod origin;
+mod proxy;
+mod rates;
+mod scrub;
+pub mod trust;
+mod tunnel;
+mod upload;
+
+use std::sync::{Arc, LazyLock};
+
+use agent_enforcer_common::Reason;
+use tokio::sync::Semaphore;
+
+pub use self::authority::{Authority, SavedAuthority};
+use self::{origin::Pool, rates::Rates};
+use crate::{account::Account, resolver::Resolver};
+
+/// Bytes of request bodies that one guard may have held back for checking. More requests wait.
+const MAX_HELD_BYTES: usize = 256 << 20;
+
+static CRYPTO: LazyLock<Arc<rustls::crypto::CryptoProvider>> = LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
+
+pub struct Gateway {
+    resolver: Arc<Resolver>,
+    account: Arc<Account>,
+    /// Absent where no connection is ever steered here.
+    authority: Option<Arc<Authority>>,
+    pool: Arc<Pool>,
+    rates: Rates,
+    held: Arc<Semaphore>,
+}
+
+/// Why a request got no response from its origin, or only part of one.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("{detail}")]
+    Refused { reason: Reason, detail: String },
+    #[error("{0}")]
+    Dns(String),
+    #[error("{0}")]
+    Transport(String),
+}
+
+impl Gateway {
+    pub fn new(resolver: Arc<Resolver>, authority: Option<Arc<Authority>>) -> Self {
+        let (pool, rates) = Default::default();
+        Self { account: resolver.account.clone(), resolver, authority, pool, rates, held: Arc::new(Semaphore::new(MAX_HELD_BYTES)) }
+    }
+
+    /// Closes connections that have been idle too long.
+    pub fn tidy(&self) {
+        self.pool.close_idle();
+    }
+}
+
+impl Failure {
+    /// With the whole chain of causes, since hyper's own messages say little.
+    fn transport(what: &str, error: &(dyn std::error::Error + 'static)) -> Self {
+        let causes = std::iter::successors(Some(error), |error| error.source());
+        Self::Transport(causes.fold(what.to_owned(), |text, cause| format!("{text}: {cause}")))
+    }
+}

@@ -1,0 +1,57 @@
+//! Copies bytes both ways under a lease: a spliced TLS connection, or a WebSocket.
+
+use std::sync::Arc;
+
+use agent_enforcer_common::{
+    Reason,
+    hello::{Reader, Status},
+};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use super::{Failure, lease::Lease, scrub::Scrubber};
+
+const BUFFER_BYTES: usize = 64 << 10;
+
+#[derive(Default)]
+pub(super) struct Filters {
+    /// Goes on watching the client for a second ClientHello.
+    pub hello: Option<Box<Reader>>,
+    pub scrubber: Option<Scrubber>,
+}
+
+pub(super) async fn run(client: impl AsyncRead + AsyncWrite, origin: impl AsyncRead + AsyncWrite, lease: Arc<Lease>, mut filters: Filters) {
+    let ((from_client, to_client), (from_origin, to_origin)) = (tokio::io::split(client), tokio::io::split(origin));
+    let out = copy(from_client, to_origin, |data| {
+        if filters.hello.as_mut().is_some_and(|reader| !matches!(reader.read(data), Status::Reading | Status::Done)) {
+            return Err(Failure::Refused { reason: Reason::NameMismatch, detail: "a second ClientHello names another host".into() });
+        }
+        lease.send(data.len())
+    });
+    let back = copy(from_origin, to_client, |data| {
+        // A message must not wait for the next, so a secret that two reads divide is not found.
+        if let Some(scrubber) = &filters.scrubber {
+            scrubber.blank(data);
+        }
+        lease.receive(data.len()).map(drop)
+    });
+    tokio::select! {
+        copied = async { tokio::try_join!(out, back) } => copied.err().flatten().into_iter().for_each(|failure| drop(lease.fail(failure))),
+        _ = lease.clone().ended() => {}
+    }
+}
+
+/// An error without a failure is one side hanging up, which is no news.
+async fn copy(
+    mut from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+    mut pass: impl FnMut(&mut [u8]) -> Result<(), Failure>,
+) -> Result<(), Option<Failure>> {
+    let mut buffer = Vec::with_capacity(BUFFER_BYTES);
+    while from.read_buf(&mut buffer).await.map_err(|_| None)? > 0 {
+        pass(&mut buffer)?;
+        to.write_all(&buffer).await.map_err(|_| None)?;
+        to.flush().await.map_err(|_| None)?;
+        buffer.clear();
+    }
+    to.shutdown().await.map_err(|_| None)
+}

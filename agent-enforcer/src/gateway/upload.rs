@@ -1,0 +1,125 @@
+//! A request's body on its way to the origin.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use agent_enforcer_common::Reason;
+use bytes::{Bytes, BytesMut};
+use http_body_util::BodyExt;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::{Failure, lease::Lease};
+use crate::contract;
+
+/// How long a client may take over a body that is held for checking.
+const HOLD_TIME: Duration = Duration::from_secs(60);
+
+/// How long we go on reading a refused body, so that the client gets to read the refusal.
+const DISCARD_TIME: Duration = Duration::from_secs(5);
+
+/// Budgets are charged in pieces of this size at most.
+const PIECE: usize = 64 << 10;
+
+#[derive(Default)]
+pub(super) struct Upload {
+    /// Read already.
+    held: Bytes,
+    rest: Option<Incoming>,
+    _memory: Option<OwnedSemaphorePermit>,
+    lease: Option<Arc<Lease>>,
+    keeps_trailers: bool,
+}
+
+impl Upload {
+    pub fn streamed(body: Incoming) -> Self {
+        Self { rest: (!body.is_end_stream()).then_some(body), ..Self::default() }
+    }
+
+    pub fn whole(held: Bytes) -> Self {
+        Self { held, ..Self::default() }
+    }
+
+    /// As the contract sees it.
+    pub fn known(&self) -> contract::Body<'_> {
+        match &self.rest {
+            None => contract::Body::Whole(&self.held),
+            Some(_) if !self.held.is_empty() => contract::Body::Coming(Some(self.held.len() as u64)),
+            Some(rest) => contract::Body::Coming(rest.size_hint().exact()),
+        }
+    }
+
+    /// Reads to the end, or until there is more than `limit`.
+    pub async fn hold(&mut self, limit: u64, memory: &Arc<Semaphore>) -> Result<(), Failure> {
+        let Some(rest) = &mut self.rest else { return Ok(()) };
+        let expected = rest.size_hint().exact();
+        let read = async {
+            let permit = memory.clone().acquire_many_owned(expected.unwrap_or(limit).min(limit) as u32).await.ok();
+            let mut held = BytesMut::with_capacity(expected.unwrap_or(0).min(limit) as usize);
+            while held.len() as u64 <= limit {
+                let Some(frame) = rest.frame().await else { return Ok((held, permit, true)) };
+                let frame = frame.map_err(|error| Failure::transport("the client's body broke off", &error))?;
+                held.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
+            }
+            Ok((held, permit, false))
+        };
+        let too_slow = || Failure::Refused { reason: Reason::Timeout, detail: format!("the body did not arrive within {HOLD_TIME:?}") };
+        let (held, permit, is_whole) = tokio::time::timeout(HOLD_TIME, read).await.map_err(|_| too_slow())??;
+        (self.held, self._memory) = (held.freeze(), permit);
+        self.rest.take_if(|_| is_whole);
+        Ok(())
+    }
+
+    /// From here on, each byte is charged to `lease`. Trailers pass only where no class binds the payload.
+    pub fn leased(self, lease: Arc<Lease>, keeps_trailers: bool) -> Self {
+        Self { lease: (!self.is_end_stream()).then_some(lease), keeps_trailers, ..self }
+    }
+
+    pub fn discard(self) {
+        if let Some(mut rest) = self.rest {
+            tokio::spawn(tokio::time::timeout(DISCARD_TIME, async move { while let Some(Ok(_)) = rest.frame().await {} }));
+        }
+    }
+
+    fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame<Bytes>>, Failure>> {
+        let charge = |lease: &Option<Arc<Lease>>, bytes| lease.as_ref().map_or(Ok(()), |lease| lease.send(bytes));
+        while self.held.is_empty() {
+            let Some(rest) = &mut self.rest else { return Poll::Ready(Ok(None)) };
+            let frame = ready!(Pin::new(rest).poll_frame(cx)).transpose().map_err(|error| Failure::transport("the client's body broke off", &error))?;
+            match frame.map(Frame::into_data) {
+                Some(Ok(data)) => self.held = data,
+                Some(Err(frame)) if self.keeps_trailers => {
+                    charge(&self.lease, frame.trailers_ref().map_or(0, super::exchange::header_bytes))?;
+                    return Poll::Ready(Ok(Some(frame)));
+                }
+                Some(Err(_)) => {}
+                None => self.rest = None,
+            }
+        }
+        let piece = self.held.split_to(self.held.len().min(PIECE));
+        charge(&self.lease, piece.len())?;
+        Poll::Ready(Ok(Some(Frame::data(piece))))
+    }
+}
+
+impl Body for Upload {
+    type Data = Bytes;
+    type Error = Failure;
+
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
+        self.get_mut().poll_next(cx).map(Result::transpose)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.held.is_empty() && self.rest.as_ref().is_none_or(Body::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let rest = self.rest.as_ref().map_or(Some(0), |rest| rest.size_hint().exact());
+        rest.map_or_else(SizeHint::default, |rest| SizeHint::with_exact(rest + self.held.len() as u64))
+    }
+}

@@ -1,0 +1,259 @@
+//! Which names resolved to which addresses, and the trie entries that follow from that.
+//! It opens no map and reads no clock.
+
+use agent_enforcer_common::{Addr, Lane, NameBuf, NameId, NameKey, PinKey, Slot, protocol};
+use foldhash::{HashMap, HashSet};
+use smallvec::SmallVec;
+
+use crate::contract::{
+    Contract, Grant, HostName, Mode, Ports, World,
+    compile::{self, Now, Span},
+};
+
+/// How long a pin outlasts its TTL, for clients that keep an answer longer than they should.
+pub const GRACE: u32 = 300;
+
+/// Added on top, so that a name asked for every second is not pinned anew every second.
+const SLACK: u32 = 30;
+
+/// A name in use is looked up again this long before its pins lapse.
+const REFRESH_AHEAD: u32 = 120;
+
+/// How long a lapsed pin is kept, so that a denial can say `pin_expired` and name the host.
+const MEMORY: u32 = 600;
+
+/// The `until` of a pin from the hosts file.
+pub const PERMANENT: u32 = u32::MAX;
+
+/// Everything besides the book that entries depend on.
+pub struct Terms<'a> {
+    pub contract: &'a Contract,
+    pub world: World<'a>,
+    pub boot_secs: u32,
+    pub generation: u32,
+    /// The index of a grant's own byte budget, or zero.
+    pub meter: &'a mut dyn FnMut(&Grant) -> u32,
+}
+
+#[derive(Default)]
+pub struct Changes {
+    pub write: Vec<(PinKey, Slot)>,
+    /// After the writes, so that no port is ever uncovered in between.
+    pub delete: Vec<PinKey>,
+}
+
+pub struct Book {
+    key: NameKey,
+    names: HashMap<NameId, Named>,
+    addresses: HashMap<Addr, Tenants>,
+    count: usize,
+    /// When a pin lapses whose lane an address's entry owes to it alone.
+    review_at: u32,
+}
+
+struct Named {
+    name: HostName,
+    /// Each address with the time at which it lapses, sorted.
+    pins: SmallVec<[(Addr, u32); 1]>,
+    /// A connection used it since it was last looked up.
+    used: bool,
+}
+
+struct Tenants {
+    latest: NameId,
+    /// The sum over all names, kept only once there are several.
+    shared: Option<Box<Vec<Span>>>,
+}
+
+pub fn until(boot_secs: u32, ttl: u32) -> u32 {
+    boot_secs + ttl + GRACE
+}
+
+impl Book {
+    pub fn new(key: NameKey) -> Self {
+        Self { key, names: HashMap::default(), addresses: HashMap::default(), count: 0, review_at: PERMANENT }
+    }
+
+    pub fn len(&self) -> usize {
+        self.count
+    }
+
+    pub fn id(&self, name: &HostName) -> NameId {
+        self.key.id(&NameBuf::new(name.as_str()))
+    }
+
+    pub fn until_of(&self, id: NameId, addr: Addr) -> Option<u32> {
+        let pins = &self.names.get(&id)?.pins;
+        pins.binary_search_by_key(&addr.0, |(pinned, _)| pinned.0).ok().map(|at| pins[at].1)
+    }
+
+    /// Makes a pin last until `until` at least. Returns when it lapses, if that is news.
+    pub fn extend(&mut self, id: NameId, name: &HostName, addr: Addr, until: u32, terms: &mut Terms<'_>, changes: &mut Changes) -> Option<u32> {
+        if self.until_of(id, addr).is_some_and(|known| known >= until) {
+            return None;
+        }
+        let until = until.saturating_add(SLACK);
+        self.set(id, name, addr, until);
+        self.derive(id, addr, terms, changes);
+        Some(until)
+    }
+
+    /// Notes a pin without making entries; `rebuild` makes them.
+    pub fn set(&mut self, id: NameId, name: &HostName, addr: Addr, until: u32) {
+        let named = self.names.entry(id).or_insert_with(|| Named { name: name.clone(), pins: SmallVec::new(), used: false });
+        match named.pins.binary_search_by_key(&addr.0, |(pinned, _)| pinned.0) {
+            Ok(at) => named.pins[at].1 = until,
+            Err(at) => {
+                named.pins.insert(at, (addr, until));
+                self.count += 1;
+            }
+        }
+    }
+
+    /// Every entry of a new generation.
+    pub fn rebuild(&mut self, terms: &mut Terms<'_>) -> Vec<(PinKey, Slot)> {
+        (self.addresses, self.review_at) = (HashMap::default(), PERMANENT);
+        let mut pins: Vec<_> = self.names.iter().flat_map(|(&id, named)| named.pins.iter().map(move |&(addr, until)| (until, id, addr))).collect();
+        pins.sort_unstable_by_key(|&(until, ..)| until);
+        let mut entries = Vec::with_capacity(2 * pins.len());
+        for (_, id, addr) in pins {
+            let spans = self.spans(id, addr, terms);
+            entries.extend(name_entries(id, addr, &spans, terms));
+            self.join(id, addr, &spans, terms);
+        }
+        for &addr in self.addresses.keys() {
+            entries.extend(compile::pin_entries(terms.generation, addr, NameId::NONE, &self.summary(addr, terms)));
+        }
+        entries
+    }
+
+    /// The keys of every entry that `terms`' generation has.
+    pub fn keys(&self, terms: &mut Terms<'_>) -> Vec<PinKey> {
+        let mut keys = Vec::with_capacity(2 * self.count);
+        for (id, addr) in self.names.iter().flat_map(|(&id, named)| named.pins.iter().map(move |&(addr, _)| (id, addr))) {
+            keys.extend(name_entries(id, addr, &self.spans(id, addr, terms), terms).map(|(key, _)| key));
+        }
+        for &addr in self.addresses.keys() {
+            keys.extend(compile::pin_entries(terms.generation, addr, NameId::NONE, &self.summary(addr, terms)).map(|(key, _)| key));
+        }
+        keys
+    }
+
+    /// The name behind an event. One without a name of its own gets its address's latest, if `guess`.
+    pub fn name_of(&mut self, id: NameId, addr: Addr, guess: bool) -> Option<&HostName> {
+        let id = if guess && !self.names.contains_key(&id) { self.addresses.get(&addr.judged())?.latest } else { id };
+        let named = self.names.get_mut(&id)?;
+        named.used = true;
+        Some(&named.name)
+    }
+
+    pub fn fresh(&self, name: &HostName, boot_secs: u32) -> Vec<Addr> {
+        let pins = self.names.get(&self.id(name)).into_iter().flat_map(|named| &named.pins);
+        pins.filter(|(_, until)| *until >= boot_secs).map(|&(addr, _)| addr).collect()
+    }
+
+    pub fn pins(&self) -> impl Iterator<Item = (&HostName, Addr, u32)> {
+        self.names.values().flat_map(|named| named.pins.iter().map(|&(addr, until)| (&named.name, addr, until)))
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &HostName> {
+        self.names.values().map(|named| &named.name)
+    }
+
+    /// The names in use that have a pin about to lapse. Each is given once for each time that it is used.
+    pub fn take_due(&mut self, boot_secs: u32) -> Vec<HostName> {
+        let is_due = |named: &&mut Named| named.used && named.pins.iter().any(|(_, until)| (boot_secs..boot_secs + REFRESH_AHEAD).contains(until));
+        let due = self.names.values_mut().filter(is_due);
+        due.map(|named| (named.used = false, named.name.clone()).1).collect()
+    }
+
+    pub fn needs_review(&self, boot_secs: u32) -> bool {
+        self.review_at < boot_secs
+    }
+
+    /// How many pins `forget` could drop. When `pressed` for room, any lapsed one may go.
+    pub fn stale(&self, boot_secs: u32, pressed: bool) -> usize {
+        self.pins().filter(|&(_, _, until)| is_stale(until, boot_secs, pressed)).count()
+    }
+
+    pub fn can_forget(&self, boot_secs: u32, pressed: bool, in_use: &HashSet<Addr>) -> bool {
+        self.pins().any(|(_, addr, until)| is_stale(until, boot_secs, pressed) && !in_use.contains(&addr))
+    }
+
+    /// Drops stale pins, except those that an open socket would be judged by again. `rebuild` must follow.
+    pub fn forget(&mut self, boot_secs: u32, pressed: bool, in_use: &HashSet<Addr>) {
+        for named in self.names.values_mut() {
+            named.pins.retain(|(addr, until)| !is_stale(*until, boot_secs, pressed) || in_use.contains(addr));
+        }
+        self.names.retain(|_, named| !named.pins.is_empty());
+        self.names.shrink_to_fit();
+        self.count = self.pins().count();
+    }
+
+    /// Lets the pins from the hosts file lapse now. `rebuild` must follow.
+    pub fn lapse_permanent(&mut self, boot_secs: u32) {
+        let pins = self.names.values_mut().flat_map(|named| &mut named.pins);
+        pins.filter(|(_, until)| *until == PERMANENT).for_each(|(_, until)| *until = boot_secs.saturating_sub(1));
+    }
+
+    fn derive(&mut self, id: NameId, addr: Addr, terms: &mut Terms<'_>, changes: &mut Changes) {
+        let spans = self.spans(id, addr, terms);
+        changes.write.extend(name_entries(id, addr, &spans, terms));
+        let before = self.join(id, addr, &spans, terms);
+        let after = self.addresses[&addr].shared.as_deref().map_or(&spans[..], Vec::as_slice);
+        let entries = |spans| compile::pin_entries(terms.generation, addr, NameId::NONE, spans);
+        let old: SmallVec<[_; 4]> = entries(&before).collect();
+        let new: SmallVec<[_; 4]> = entries(after).collect();
+        changes.write.extend(new.iter().filter(|entry| old.len() > 16 || !old.contains(entry)));
+        if !before.iter().map(|span| span.ports).eq(after.iter().map(|span| span.ports)) {
+            let kept: HashSet<_> = new.iter().map(|(key, _)| key).collect();
+            changes.delete.extend(old.iter().map(|(key, _)| key).filter(|key| !kept.contains(key)));
+        }
+    }
+
+    /// Adds a name to an address. Returns the address's spans from before, if it is shared.
+    fn join(&mut self, id: NameId, addr: Addr, spans: &[Span], terms: &mut Terms<'_>) -> Vec<Span> {
+        let before = match self.addresses.get(&addr) {
+            Some(tenants) if tenants.latest != id || tenants.shared.is_some() => self.summary(addr, terms).into_vec(),
+            _ => {
+                self.addresses.insert(addr, Tenants { latest: id, shared: None });
+                return Vec::new();
+            }
+        };
+        for (old, new) in before.iter().flat_map(|old| spans.iter().map(move |new| (old, new))) {
+            if old.protocol == new.protocol && old.ports.overlaps(new.ports) && old.slot.lane != new.slot.lane {
+                let lapse = if old.slot.lane > new.slot.lane { old.slot.until } else { new.slot.until };
+                self.review_at = self.review_at.min(if lapse >= terms.boot_secs { lapse } else { PERMANENT });
+            }
+        }
+        let now = Now { unix_ns: terms.world.now.as_nanosecond() as u64, boot_secs: terms.boot_secs };
+        self.addresses.insert(addr, Tenants { latest: id, shared: Some(Box::new(compile::merge(&before, spans, now))) });
+        before
+    }
+
+    fn summary(&self, addr: Addr, terms: &mut Terms<'_>) -> SmallVec<[Span; 2]> {
+        match &self.addresses[&addr] {
+            Tenants { shared: Some(spans), .. } => spans[..].into(),
+            Tenants { latest, .. } => self.spans(*latest, addr, terms),
+        }
+    }
+
+    fn spans(&self, id: NameId, addr: Addr, terms: &mut Terms<'_>) -> SmallVec<[Span; 2]> {
+        let until = self.until_of(id, addr).unwrap_or(0);
+        let openings = terms.contract.openings(&self.names[&id].name, addr.into(), terms.world).unwrap_or_default();
+        let slot = |grant, lane, meter| Slot { name: id, until, ..compile::slot(grant, lane, meter) };
+        openings.into_iter().map(|opening| Span { protocol: opening.protocol, ports: opening.ports, slot: slot(opening.grant, opening.lane, (terms.meter)(opening.grant)) }).collect()
+    }
+}
+
+fn name_entries(id: NameId, addr: Addr, spans: &[Span], terms: &Terms<'_>) -> impl Iterator<Item = (PinKey, Slot)> + use<> {
+    // In audit mode the kernel must tell a name that the resolver has passed from one that it has not seen.
+    let seen = Span { protocol: protocol::TCP, ports: Ports::ALL, slot: Slot { name: id, lane: Lane::Closed, ..Slot::CLOSED } };
+    let seen = (terms.contract.mode == Mode::Audit).then_some(seen);
+    let tcp: SmallVec<[Span; 2]> = seen.into_iter().chain(spans.iter().copied().filter(|span| span.protocol == protocol::TCP)).collect();
+    compile::pin_entries(terms.generation, addr, id, &tcp).collect::<SmallVec<[_; 2]>>().into_iter()
+}
+
+fn is_stale(until: u32, boot_secs: u32, pressed: bool) -> bool {
+    until.saturating_add(if pressed { 0 } else { MEMORY }) < boot_secs
+}

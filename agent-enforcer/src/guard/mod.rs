@@ -1,0 +1,227 @@
+//! The engine: any number of guards over one set of programs and maps.
+
+mod adopt;
+pub mod book;
+mod cut;
+mod end;
+mod events;
+mod instance;
+mod meters;
+mod rules;
+mod site;
+mod sockets;
+mod spec;
+mod store;
+mod upkeep;
+
+use std::{
+    collections::BTreeMap,
+    hash::BuildHasher,
+    net::IpAddr,
+    path::PathBuf,
+    sync::{Arc, Weak},
+};
+
+use agent_enforcer_common::{GuardId, MAX_GUARDS};
+use foldhash::HashMap;
+use jiff::Timestamp;
+use parking_lot::{Mutex, RwLock};
+use tokio::runtime::Handle;
+
+pub use self::{
+    end::Ending,
+    instance::Guard,
+    sockets::open_sockets,
+    spec::{Amendments, Origin, Spec, Summary, new_run_id},
+    store::{load_json, save_json},
+};
+use self::{instance::Parts, store::Store, upkeep::Bell};
+use crate::{
+    audit::{Log, Observer},
+    contract::{Bundle, Contract},
+    gateway::Authority,
+    kernel::{self, Capacity, Doing, Error, Kernel, Result, Ring, cgroup::Cgroup, diag::Diag, netns::Netns},
+    policy::{Policy, own_addresses},
+};
+
+/// Pins that one guard may hold. Each takes about 400 bytes of kernel memory and 150 of ours.
+pub const DEFAULT_MAX_PINS: usize = 250_000;
+
+/// Starts the name of each cgroup that `run` makes.
+pub const RUN_CGROUP_PREFIX: &str = "agent-enforcer-run-";
+
+pub struct Options {
+    pub capacity: Capacity,
+    pub log: Arc<Log>,
+    /// Where the maps are pinned and the guards' state is saved, if they are to outlive this process.
+    pub persistence: Option<(PathBuf, PathBuf)>,
+    pub max_pins: usize,
+    pub observer: Option<Arc<dyn Observer>>,
+}
+
+pub struct Engine {
+    pub kernel: Arc<Kernel>,
+    pub log: Arc<Log>,
+    max_pins: usize,
+    observer: Option<Arc<dyn Observer>>,
+    runtime: Handle,
+    store: Store,
+    ring: Mutex<Ring>,
+    guards: RwLock<BTreeMap<GuardId, Arc<Guard>>>,
+    /// Held while a guard is made, so that two cannot take one cgroup or one index.
+    admission: Mutex<()>,
+    /// Counter indices in use, by guards that live or whose last records are unwritten.
+    indices: Mutex<std::collections::BTreeSet<u32>>,
+    /// Guards that have ended, but whose log has yet to take their last records.
+    unsettled: Mutex<Vec<(GuardId, Arc<crate::account::Account>)>>,
+    taken: Arc<meters::Taken>,
+    own: RwLock<Arc<[IpAddr]>>,
+    /// Guards of one contract share it.
+    contracts: Mutex<HashMap<u64, (Bundle, Weak<Contract>)>>,
+    cutter: Bell,
+    scribe: Bell,
+    /// When upkeep last went round, and why the log is behind if it is.
+    pulse: Mutex<(std::time::Instant, Option<String>)>,
+}
+
+impl Engine {
+    /// Loads the programs, adopts the guards that an earlier process left, and starts the engine's threads.
+    pub fn start(options: Options, runtime: Handle) -> Result<Arc<Self>> {
+        let Options { capacity, log, persistence, max_pins, observer } = options;
+        if !Diag::can_destroy() {
+            return Err(Error::new("cut connections", "it takes root, and a kernel with CONFIG_INET_DIAG_DESTROY and the tcp_diag module"));
+        }
+        let (pin_dir, state_dir) = persistence.unzip();
+        let (kernel, ring) = Kernel::load(capacity, pin_dir.as_deref())?;
+        let (guards, admission, indices, unsettled, taken, contracts, cutter, scribe) = Default::default();
+        let (kernel, store, ring, own) = (Arc::new(kernel), Store(state_dir), Mutex::new(ring), RwLock::new(own_addresses().doing("list the host's addresses")?));
+        let pulse = Mutex::new((std::time::Instant::now(), None));
+        let engine = Self { kernel, log, max_pins, observer, runtime, store, ring, guards, admission, indices, unsettled, taken, own, contracts, cutter, scribe, pulse };
+        let engine = Arc::new(engine);
+        engine.adopt_all()?;
+        upkeep::start(&engine).doing("start the engine's threads")?;
+        Ok(engine)
+    }
+
+    pub fn guards(&self) -> Vec<Arc<Guard>> {
+        self.guards.read().values().cloned().collect()
+    }
+
+    pub fn guard(&self, id: GuardId) -> Option<Arc<Guard>> {
+        self.guards.read().get(&id).cloned()
+    }
+
+    pub fn guard_of(&self, cgroup: &Cgroup) -> Option<Arc<Guard>> {
+        self.guards.read().values().find(|guard| guard.cgroup().id() == cgroup.id()).cloned()
+    }
+
+    /// Returns only when the guard is whole. After an error nothing of it is left.
+    pub fn add(self: &Arc<Self>, spec: Spec, amendments: Amendments) -> Result<Arc<Guard>> {
+        let contract = self.contract(amendments.apply(&spec.bundle))?;
+        let logs = self.logs_for(&spec).doing("open the run's log")?;
+        let netns = spec.network_of.map_or_else(Netns::own, Netns::of_process).doing("open the workload's network namespace")?;
+        let _admission = self.admission.lock();
+        let cgroup = Cgroup::open(&spec.cgroup)?;
+        self.check_free(&cgroup)?;
+        let id = self.new_id()?;
+        let config = instance::new_config(id, &spec)?;
+        // No generation is zero, so this policy is never mistaken for one in force.
+        let policy = Policy { contract: contract.clone(), own: self.own_addresses(), revoked: true, generation: 0 };
+        let (started, meters, authority) = (Timestamp::now(), BTreeMap::new(), Authority::default());
+        let guard = Arc::new(Guard::assemble(self, Parts { config, cgroup, netns, spec, amendments, policy, logs, started, meters, authority }));
+        let mut setup = guard.setup.lock();
+        guard.announce_start(&setup.spec);
+        self.guards.write().insert(id, guard.clone());
+        let raised = guard.open_site(self, &mut setup).and_then(|ports| {
+            guard.rules.state.lock().config.ports = ports;
+            guard.share_sockets(self, &mut setup)?;
+            if setup.spec.origin == Origin::Run {
+                return guard.install(self, &mut setup, contract, |_| false, |config| self.kernel.attach(guard.cgroup(), config));
+            }
+            self.take_over(&guard, &mut setup, contract)
+        });
+        drop(setup);
+        match raised {
+            Ok(()) => Ok(guard),
+            Err(error) => {
+                self.abandon(&guard, &error);
+                Err(error)
+            }
+        }
+    }
+
+    /// Guards do not nest: each would steer the other's traffic.
+    pub fn check_free(&self, cgroup: &Cgroup) -> Result<()> {
+        let refuse = |why: String| Err(Error::new(format!("guard the cgroup {cgroup}"), why));
+        if cgroup.is_root() {
+            return refuse("it is the root, which holds the whole host; give the workload a cgroup of its own".into());
+        }
+        if Cgroup::of_process("self").is_ok_and(|own| own.name().starts_with(cgroup.name())) {
+            return refuse("the engine itself runs inside it".into());
+        }
+        // Hooks that an ended guard left, which deny everything, are replaced in place.
+        let is_shut = self.kernel.configs.get(&cgroup.id()).ok().flatten().is_some_and(|config| config.guard == GuardId::NONE);
+        let above = if is_shut { Some(Cgroup::open(cgroup.name().parent().unwrap_or(cgroup.name()))?) } else { None };
+        if kernel::guards_cgroup(above.as_ref().unwrap_or(cgroup), true)? {
+            return refuse("it, or a cgroup above it, has a guard already, and guards do not nest".into());
+        }
+        match cgroup.descendants().find(|below| kernel::guards_cgroup(below, false).unwrap_or(false)) {
+            Some(below) => refuse(format!("{below} has a guard already, and guards do not nest")),
+            None => Ok(()),
+        }
+    }
+
+    /// How long ago upkeep last went round, and why the log is behind if it is.
+    pub fn health(&self) -> (std::time::Duration, Option<String>) {
+        let pulse = self.pulse.lock();
+        (pulse.0.elapsed(), pulse.1.clone())
+    }
+
+    /// Parses a sealed bundle, unless a guard has the same one in force.
+    pub fn contract(&self, mut bundle: Bundle) -> Result<Arc<Contract>> {
+        match self.known_contract(&bundle) {
+            Some(contract) => Ok(contract),
+            None => {
+                let contract = bundle.load(Timestamp::now()).map_err(|errors| Error::new("load the contract", format!("\n{errors}")))?;
+                Ok(self.share_contract(&bundle, contract))
+            }
+        }
+    }
+
+    /// Spares the guards of `bundle` a parse of their own, for as long as the result is held.
+    pub fn share_contract(&self, bundle: &Bundle, contract: Contract) -> Arc<Contract> {
+        let (contract, mut contracts) = (Arc::new(contract), self.contracts.lock());
+        contracts.retain(|_, (_, known)| known.strong_count() > 0);
+        contracts.insert(fingerprint(bundle), (bundle.clone(), Arc::downgrade(&contract)));
+        contract
+    }
+
+    fn known_contract(&self, bundle: &Bundle) -> Option<Arc<Contract>> {
+        let key = fingerprint(bundle);
+        self.contracts.lock().get(&key).filter(|(known, _)| known == bundle)?.1.upgrade()
+    }
+
+    fn own_addresses(&self) -> Arc<[IpAddr]> {
+        self.own.read().clone()
+    }
+
+    fn logs_for(&self, spec: &Spec) -> std::io::Result<Vec<Arc<Log>>> {
+        let own = spec.log.as_deref().filter(|path| !self.log.is_at(path)).map(|path| Log::open(path, None).map(Arc::new));
+        [Ok(self.log.clone())].into_iter().chain(own).collect()
+    }
+
+    fn new_id(&self) -> Result<GuardId> {
+        let mut indices = self.indices.lock();
+        let most = self.kernel.counters.len() as u32;
+        let index = (1..most).find(|index| !indices.contains(index)).ok_or_else(|| Error::new("add a guard", format!("the engine holds its limit of {}", most - 1)))?;
+        indices.insert(index);
+        let counters = &self.kernel.counters[index as usize];
+        counters.reset();
+        counters.flushed_at.set(Timestamp::now().as_second() as u64);
+        Ok(GuardId((counters.serial.add(1) as u32).wrapping_mul(MAX_GUARDS) + index))
+    }
+}
+
+fn fingerprint(bundle: &Bundle) -> u64 {
+    foldhash::fast::FixedState::default().hash_one(bundle)
+}

@@ -1,0 +1,154 @@
+//! What a restarted engine needs besides the pinned maps. It lives under /run, as long as they do.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::{self, Write},
+    net::IpAddr,
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+};
+
+use agent_enforcer_common::{Addr, GuardId};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Amendments, Spec, book::Book};
+use crate::{contract::HostName, gateway::SavedAuthority};
+
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Saved {
+    pub id: GuardId,
+    pub cgroup_id: u64,
+    pub netns_id: u64,
+    pub name_key: [u64; 2],
+    pub started: Timestamp,
+    pub spec: Spec,
+    pub amendments: Amendments,
+    /// The generation that these give, when it was made, and the host's addresses then.
+    pub generation: u32,
+    pub since: Timestamp,
+    pub own: Vec<IpAddr>,
+    pub meters: BTreeMap<String, u32>,
+    pub authority: Option<SavedAuthority>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    v: u32,
+    state: T,
+}
+
+/// Writes `state` in one step, for root alone.
+pub fn save_json(path: &Path, state: &impl Serialize) -> io::Result<()> {
+    replace(path, &serde_json::to_vec(&Versioned { v: VERSION, state })?).map(drop)
+}
+
+pub fn load_json<T: serde::de::DeserializeOwned>(path: &Path) -> io::Result<T> {
+    let bytes = fs::read(path)?;
+    let parsed = serde_json::from_slice::<Versioned<T>>(&bytes).map(|found| (found.v, Some(found.state)));
+    match parsed.or_else(|error| serde_json::from_slice::<Versioned<serde::de::IgnoredAny>>(&bytes).ok().filter(|found| found.v > VERSION).map(|found| (found.v, None)).ok_or(error))? {
+        (..=VERSION, Some(state)) => Ok(state),
+        (version, _) => Err(io::Error::other(format!("it has format version {version}; upgrade agent-enforcer to read it"))),
+    }
+}
+
+fn replace(path: &Path, contents: &[u8]) -> io::Result<File> {
+    let fresh = path.with_extension("new");
+    let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&fresh)?;
+    file.write_all(contents)?;
+    file.sync_data()?;
+    fs::rename(fresh, path)?;
+    Ok(file)
+}
+
+/// Without a folder it keeps nothing.
+#[derive(Default)]
+pub(super) struct Store(pub Option<PathBuf>);
+
+impl Store {
+    fn path(&self, id: GuardId, extension: &str) -> Option<PathBuf> {
+        Some(self.0.as_ref()?.join(format!("{}.{extension}", id.0)))
+    }
+
+    pub fn save(&self, id: GuardId, saved: impl FnOnce() -> Saved) -> io::Result<()> {
+        self.path(id, "json").map_or(Ok(()), |path| save_json(&path, &saved()))
+    }
+
+    pub fn remove(&self, id: GuardId) {
+        // What is left is cleared at the next start, when its cgroup is found gone.
+        ["json", "pins"].into_iter().filter_map(|extension| self.path(id, extension)).for_each(|path| drop(fs::remove_file(path)));
+    }
+
+    /// The ids of the guards that were saved.
+    pub fn list(&self) -> io::Result<Vec<GuardId>> {
+        let Some(dir) = &self.0 else { return Ok(Vec::new()) };
+        let id = |entry: fs::DirEntry| Some(GuardId(entry.file_name().to_str()?.strip_suffix(".json")?.parse().ok()?));
+        Ok(fs::read_dir(dir)?.flatten().filter_map(id).collect())
+    }
+
+    pub fn load(&self, id: GuardId) -> io::Result<Saved> {
+        load_json(&self.path(id, "json").ok_or(io::ErrorKind::NotFound)?)
+    }
+
+    pub fn pin_file(&self, id: GuardId) -> PinFile {
+        PinFile { path: self.path(id, "pins"), file: None, lines: 0 }
+    }
+}
+
+/// The names behind a guard's pins, which the kernel knows only by their ids: a line for each, the last one counting.
+pub(super) struct PinFile {
+    path: Option<PathBuf>,
+    file: Option<File>,
+    lines: usize,
+}
+
+type Pin<'a> = (&'a HostName, Addr, u32);
+
+impl PinFile {
+    pub fn read_into(&mut self, book: &mut Book) {
+        let text = self.path.as_ref().and_then(|path| fs::read_to_string(path).ok()).unwrap_or_default();
+        let mut last: Option<(HostName, _)> = None;
+        for line in text.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')) {
+            let mut words = line.split(' ');
+            let (Some(name), Some(Ok(address)), Some(Ok(until))) = (words.next(), words.next().map(str::parse::<IpAddr>), words.next().map(str::parse)) else { continue };
+            if last.as_ref().is_none_or(|(known, _)| known.as_str() != name) {
+                last = HostName::from_ascii(name).map(|name| (name.clone(), book.id(&name)));
+            }
+            last.iter().for_each(|(name, id)| book.set(*id, name, address.into(), until));
+            self.lines += 1;
+        }
+    }
+
+    /// A failure costs only names in the log and pins at the next reload, both after a restart.
+    pub fn append<'a>(&mut self, pins: impl ExactSizeIterator<Item = Pin<'a>>, book: &Book) {
+        let Some(path) = self.path.as_ref().filter(|_| pins.len() > 0) else { return };
+        self.lines += pins.len();
+        if self.lines > 2 * book.len() + 1000 {
+            return self.rewrite(book.pins());
+        }
+        let file = self.file.take().map_or_else(|| File::options().append(true).create(true).mode(0o600).open(path), Ok);
+        self.file = file.and_then(|mut file| file.write_all(&lines(pins)).map(|()| file)).map_err(|error| warn(path, &error)).ok();
+    }
+
+    pub fn rewrite<'a>(&mut self, pins: impl Iterator<Item = Pin<'a>>) {
+        let Some(path) = &self.path else { return };
+        let lines = lines(pins);
+        self.lines = memchr::memchr_iter(b'\n', &lines).count();
+        self.file = replace(path, &lines).map_err(|error| warn(path, &error)).ok();
+    }
+}
+
+fn lines<'a>(pins: impl Iterator<Item = Pin<'a>>) -> Vec<u8> {
+    let mut lines = Vec::new();
+    for (name, addr, until) in pins {
+        writeln!(lines, "{name} {} {until}", IpAddr::from(addr)).expect("writing to memory");
+    }
+    lines
+}
+
+fn warn(path: &Path, error: &io::Error) {
+    tracing::warn!("cannot write {}: {error}", path.display());
+}

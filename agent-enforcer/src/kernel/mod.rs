@@ -1,0 +1,132 @@
+//! The maps, hooks and events of the kernel side, and the cgroups and namespaces that they act on.
+
+pub mod cgroup;
+pub mod diag;
+mod hooks;
+mod load;
+pub mod netns;
+mod ring;
+
+use std::{
+    io,
+    os::fd::{AsFd, AsRawFd, RawFd},
+};
+
+use agent_enforcer_common::{
+    Config, Counters, Flow, FlowKey, Meter, PinKey, PortKey, Range, RangeKey, SharedSocket, Slot, Socket, judge::Tables,
+};
+use nix::time::ClockId;
+
+pub use self::{
+    hooks::{guards_cgroup, has_lsm},
+    load::Capacity,
+    ring::Ring,
+};
+use crate::sys::bpf::{Map, Shared};
+
+/// A failed step, with what to do about it where that is known.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action}: {cause}")]
+pub struct Error {
+    action: String,
+    cause: String,
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    pub fn new(action: impl Into<String>, cause: impl Into<String>) -> Self {
+        Self { action: action.into(), cause: cause.into() }
+    }
+}
+
+pub trait Doing<T> {
+    /// Names the step that failed, as in "cannot *action*".
+    fn doing(self, action: impl std::fmt::Display) -> Result<T>;
+}
+
+impl<T, E: std::error::Error> Doing<T> for std::result::Result<T, E> {
+    fn doing(self, action: impl std::fmt::Display) -> Result<T> {
+        self.map_err(|error| {
+            let mut cause = error.to_string();
+            for source in std::iter::successors(error.source(), |error| error.source()).map(ToString::to_string) {
+                if !cause.contains(&source) {
+                    cause = format!("{cause}: {source}");
+                }
+            }
+            Error::new(action.to_string(), cause)
+        })
+    }
+}
+
+/// One loaded set of programs and maps, shared by all guards of an engine.
+pub struct Kernel {
+    programs: Vec<hooks::Program>,
+    /// By cgroup id.
+    pub configs: Map<u64, Config>,
+    pub ranges: Map<RangeKey, Range>,
+    pub ports: Map<PortKey, Slot>,
+    pub pins: Map<PinKey, Slot>,
+    pub flows: Map<FlowKey, Flow>,
+    pub shared: Map<SharedSocket, u32>,
+    sockets: Map<RawFd, Socket>,
+    pub counters: Shared<Counters>,
+    pub meters: Shared<Meter>,
+}
+
+impl Kernel {
+    /// Sets what the hooks remember of a socket.
+    pub fn tag(&self, socket: impl AsFd, state: &Socket) -> io::Result<()> {
+        self.sockets.insert(&socket.as_fd().as_raw_fd(), state)
+    }
+
+    pub fn tag_of(&self, socket: impl AsFd) -> io::Result<Option<Socket>> {
+        self.sockets.get(&socket.as_fd().as_raw_fd())
+    }
+
+    /// A number that no entry of the tries bears, even after a crash.
+    pub fn next_generation(&self) -> u32 {
+        (self.counters[0].serial.add(1) % u64::from(u32::MAX)) as u32 + 1
+    }
+}
+
+/// A failed look-up counts as a miss, which denies.
+impl Tables for Kernel {
+    fn range(&self, key: &RangeKey) -> Option<Range> {
+        self.ranges.get(key).ok().flatten()
+    }
+
+    fn port(&self, key: &PortKey, slot: &mut Slot) -> bool {
+        self.ports.get(key).ok().flatten().map(|found| *slot = found).is_some()
+    }
+
+    fn pin(&self, key: &PinKey, slot: &mut Slot) -> bool {
+        self.pins.get(key).ok().flatten().map(|found| *slot = found).is_some()
+    }
+
+    fn tai_ns(&self) -> u64 {
+        nanoseconds(ClockId::CLOCK_TAI)
+    }
+
+    fn boot_ns(&self) -> u64 {
+        boot_ns()
+    }
+}
+
+pub fn boot_ns() -> u64 {
+    nanoseconds(ClockId::CLOCK_BOOTTIME)
+}
+
+pub fn boot_secs() -> u32 {
+    (boot_ns() / 1_000_000_000) as u32
+}
+
+/// TAI minus UTC in nanoseconds: a whole number of seconds, which a time daemon may set at any time.
+pub fn tai_offset() -> u64 {
+    let utc = nanoseconds(ClockId::CLOCK_REALTIME);
+    (nanoseconds(ClockId::CLOCK_TAI).saturating_sub(utc) + 500_000_000) / 1_000_000_000 * 1_000_000_000
+}
+
+fn nanoseconds(clock: ClockId) -> u64 {
+    clock.now().map_or(0, |time| std::time::Duration::from(time).as_nanos() as u64)
+}

@@ -1,0 +1,132 @@
+//! Queries in and replies out. hickory parses and encodes; a reply is then a copy of an encoded
+//! message with a few bytes changed, which is what makes cached answers cheap.
+
+use std::net::IpAddr;
+
+use compact_str::CompactString;
+use hickory_proto::{
+    op::{Message, MessageType, OpCode, ResponseCode},
+    rr::{DNSClass, RecordType},
+};
+use smallvec::SmallVec;
+
+use crate::contract::HostName;
+
+const HEADER: usize = 12;
+
+/// The largest datagram that avoids fragmentation on any likely path.
+pub(super) const EDNS_PAYLOAD: u16 = 1232;
+
+/// An OPT record without options: root name, type, payload size, flags, length.
+const OPT: [u8; 11] = [0, 0, 41, (EDNS_PAYLOAD >> 8) as u8, EDNS_PAYLOAD as u8, 0, 0, 0, 0, 0, 0];
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Transport {
+    Udp,
+    Tcp,
+}
+
+pub(super) struct Question {
+    /// Absent if the name has bytes that no host name may have; `odd` then spells it.
+    pub host: Option<HostName>,
+    odd: CompactString,
+    pub kind: RecordType,
+    /// The header and the question, as the client wrote them.
+    head: SmallVec<[u8; 80]>,
+    edns: bool,
+    limit: usize,
+}
+
+impl Question {
+    pub fn parse(bytes: &[u8], transport: Transport) -> Result<Self, ResponseCode> {
+        let message = Message::from_vec(bytes).map_err(|_| ResponseCode::FormErr)?;
+        let ([query], MessageType::Query) = (&message.queries[..], message.metadata.message_type) else { return Err(ResponseCode::FormErr) };
+        if message.metadata.op_code != OpCode::Query || query.query_class != DNSClass::IN {
+            return Err(ResponseCode::NotImp);
+        }
+        let mut text = CompactString::default();
+        let mut len = HEADER + 1 + 4;
+        let mut is_plain = true;
+        for label in query.name.iter() {
+            len += 1 + label.len();
+            is_plain &= !label.contains(&b'.');
+            text.push_str(str::from_utf8(label).unwrap_or("?"));
+            text.push('.');
+        }
+        // A compressed name is shorter on the wire than its labels add up to.
+        let head = bytes.get(..len).filter(|head| skip_name(head, HEADER) == Some(len - 4)).ok_or(ResponseCode::FormErr)?;
+        let host = HostName::from_ascii(&text).filter(|_| is_plain);
+        let odd = if host.is_none() { query.name.to_lowercase().to_ascii().into() } else { CompactString::default() };
+        let limit = if transport == Transport::Tcp { u16::MAX } else { message.max_payload().min(4096) };
+        Ok(Self { host, odd, kind: query.query_type, head: head.into(), edns: message.edns.is_some(), limit: limit.into() })
+    }
+
+    /// The name, for the log.
+    pub fn text(&self) -> CompactString {
+        self.host.as_ref().map_or_else(|| self.odd.clone(), |name| name.as_str().into())
+    }
+
+    /// Answers without upstream. `address` is given only if the question is for its family, and is not to be cached.
+    pub fn reply_locally(&self, code: ResponseCode, address: Option<IpAddr>, out: &mut Vec<u8>) {
+        let data: SmallVec<[u8; 16]> = match (address, self.kind) {
+            (Some(IpAddr::V4(v4)), RecordType::A) => v4.octets()[..].into(),
+            (Some(IpAddr::V6(v6)), RecordType::AAAA) => v6.octets()[..].into(),
+            _ => return self.assemble(code.low(), 0, &[], out),
+        };
+        // A pointer to the question's name, its type and class, a TTL of zero, and the data.
+        let record = [&[0xc0, HEADER as u8], &self.head[self.head.len() - 4..], &[0, 0, 0, 0, 0, data.len() as u8], &data].concat();
+        self.assemble(code.low(), 1, &record, out);
+    }
+
+    /// `message` was encoded for the same question, so its compression pointers stay right.
+    pub fn reply_with(&self, message: &[u8], ttl: Option<u32>, out: &mut Vec<u8>) {
+        let start = out.len();
+        self.assemble(message[3] & 0x0f, u16::from_be_bytes([message[6], message[7]]), &message[self.head.len()..], out);
+        let reply = &mut out[start..];
+        let Some(ttl) = ttl else { return };
+        let mut at = self.head.len();
+        for _ in 0..u16::from_be_bytes([reply[6], reply[7]]) {
+            let Some(fields) = skip_name(reply, at) else { return };
+            let Some([_, _, _, _, old @ .., high, low]) = reply.get_mut(fields..fields + 10) else { return };
+            old.copy_from_slice(&ttl.to_be_bytes());
+            at = fields + 10 + usize::from(u16::from_be_bytes([*high, *low]));
+        }
+    }
+
+    fn assemble(&self, code: u8, count: u16, records: &[u8], out: &mut Vec<u8>) {
+        let opt = if self.edns { &OPT[..] } else { &[] };
+        let fits = self.head.len() + records.len() + opt.len() <= self.limit;
+        let (count, records) = if fits { (count, records) } else { (0, &[][..]) };
+        header(&self.head, code, !fits, [1, count, 0, self.edns.into()], out);
+        out.extend_from_slice(&self.head[HEADER..]);
+        out.extend_from_slice(records);
+        out.extend_from_slice(opt);
+    }
+}
+
+/// Answers a malformed query, unless it has no header or is itself a response.
+pub(super) fn refuse(query: &[u8], code: ResponseCode, out: &mut Vec<u8>) {
+    if query.len() >= HEADER && query[2] & 0x80 == 0 {
+        header(query, code.low(), false, [0; 4], out);
+    }
+}
+
+/// Keeps the query's id, opcode and "recursion desired"; sets "response" and "recursion available".
+fn header(query: &[u8], code: u8, truncated: bool, counts: [u16; 4], out: &mut Vec<u8>) {
+    out.extend_from_slice(&[query[0], query[1], 0x80 | (query[2] & 0x79) | u8::from(truncated) << 1, 0x80 | code]);
+    out.extend_from_slice(counts.map(u16::to_be_bytes).as_flattened());
+}
+
+fn skip_name(message: &[u8], mut at: usize) -> Option<usize> {
+    loop {
+        match *message.get(at)? {
+            0 => return Some(at + 1),
+            0xc0.. => return Some(at + 2),
+            len => at += 1 + usize::from(len),
+        }
+    }
+}
+
+pub(super) fn addresses(message: &[u8]) -> Vec<IpAddr> {
+    Message::from_vec(message).into_iter().flat_map(|message| message.answers).filter_map(|record| record.data.ip_addr()).collect()
+}

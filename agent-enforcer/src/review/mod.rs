@@ -1,0 +1,14 @@
+//! Answers from logs and contracts. Each tool returns plain data; `cli` prints it.
+
+pub mod diff;
+pub mod drift;
+pub mod learn;
+pub mod query;
+pub mod reach;
+pub mod report;
+mod scan;
+pub mod tools;
+pub mod verify;
+mod witness;
+
+pub use self::scan::{Damage, Progress};
