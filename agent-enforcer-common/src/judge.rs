@@ -7,24 +7,34 @@ use crate::{
 };
 
 /// Longest-prefix look-ups, and the clocks.
-pub trait Tables {
+pub trait Tables: Sized {
     fn range(&self, key: &RangeKey) -> Option<Range>;
     fn port(&self, key: &PortKey, slot: &mut Slot) -> bool;
     fn pin(&self, key: &PinKey, slot: &mut Slot) -> bool;
     fn tai_ns(&self) -> u64;
     fn boot_ns(&self) -> u64;
+
+    /// [`by_address`]. The kernel side routes it through a function that the verifier checks only once.
+    fn by_address(&self, config: &Config, to: &Endpoint, now: u32, slot: &mut Slot) -> Result<(), Reason> {
+        by_address(self, config, to, now, slot)
+    }
+
+    /// [`by_peer`], likewise.
+    fn by_peer(&self, config: &Config, from: &Endpoint, slot: &mut Slot) -> Result<(), Reason> {
+        by_peer(self, config, from, slot)
+    }
 }
 
 /// Judges a new connection to `to`. `slot` receives the rule that decided, even on refusal.
 #[inline(always)]
 pub fn open(tables: &impl Tables, config: &Config, to: &Endpoint, slot: &mut Slot) -> Result<(), Reason> {
-    by_address(tables, config, to, boot_secs(tables), slot)
+    tables.by_address(config, to, boot_secs(tables), slot)
 }
 
 /// Judges a datagram. Between a socket and a peer that `is_open` already, a lapsed pin still counts.
 #[inline(always)]
 pub fn datagram(tables: &impl Tables, config: &Config, to: &Endpoint, is_open: bool, slot: &mut Slot) -> Result<(), Reason> {
-    by_address(tables, config, to, if is_open { 0 } else { boot_secs(tables) }, slot)
+    tables.by_address(config, to, if is_open { 0 } else { boot_secs(tables) }, slot)
 }
 
 /// Judges the name in a ClientHello sent to `to`.
@@ -44,7 +54,7 @@ pub fn hello(tables: &impl Tables, config: &Config, to: &Endpoint, name: NameId,
 
 /// Judges a peer that writes to one of the workload's ports. `from.port` is the workload's.
 #[inline(always)]
-pub fn inbound(tables: &impl Tables, config: &Config, from: &Endpoint, slot: &mut Slot) -> Result<(), Reason> {
+pub fn by_peer(tables: &impl Tables, config: &Config, from: &Endpoint, slot: &mut Slot) -> Result<(), Reason> {
     *slot = Slot::CLOSED;
     if config.has(Config::REVOKED) {
         return Err(Reason::Revoked);
@@ -70,9 +80,9 @@ pub fn is_stale(tables: &impl Tables, config: &Config, socket: &Socket) -> bool 
 #[inline(always)]
 pub fn again(tables: &impl Tables, config: &Config, socket: &Socket, slot: &mut Slot) -> Result<(), Reason> {
     if socket.role == Role::Inbound {
-        return inbound(tables, config, &socket.peer, slot);
+        return tables.by_peer(config, &socket.peer, slot);
     }
-    let verdict = by_address(tables, config, &socket.peer, 0, slot);
+    let verdict = tables.by_address(config, &socket.peer, 0, slot);
     if let Err(Reason::DenylistMatch | Reason::Revoked) = verdict {
         return verdict;
     }
@@ -107,8 +117,8 @@ pub fn boot_secs(tables: &impl Tables) -> u32 {
 }
 
 /// Pins that lapse before `now` (seconds since boot) do not count.
-#[inline(never)]
-fn by_address(tables: &impl Tables, config: &Config, to: &Endpoint, now: u32, slot: &mut Slot) -> Result<(), Reason> {
+#[inline(always)]
+pub fn by_address(tables: &impl Tables, config: &Config, to: &Endpoint, now: u32, slot: &mut Slot) -> Result<(), Reason> {
     *slot = Slot::CLOSED;
     if config.has(Config::REVOKED) {
         return Err(Reason::Revoked);

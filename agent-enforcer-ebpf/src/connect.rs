@@ -14,7 +14,7 @@ use crate::{
     budget, datagram, fail_with,
     maps::{self, Kernel, SOCKETS},
     owner::{Owner, listener},
-    report::{What, identify, report},
+    report::{What, closed, identify, report},
 };
 
 const DNS_PORT: u16 = 53;
@@ -68,7 +68,7 @@ fn connect<const V6: bool>(call: Call<V6>) -> Option<i32> {
         return Some(PASS);
     }
     if to.protocol != protocol::TCP {
-        report(config, socket, &to, &Slot::CLOSED, What::denied(EventKind::Connect, Reason::ProtocolBlocked));
+        report(config, socket, &to, &closed(), What::denied(EventKind::Connect, Reason::ProtocolBlocked));
         return Some(DROP);
     }
     // The hook runs only on a closed TCP socket, so nothing of an earlier connection is in use.

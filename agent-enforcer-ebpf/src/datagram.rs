@@ -3,7 +3,7 @@
 
 use core::ffi::c_void;
 
-use agent_enforcer_common::{Config, Endpoint, EventKind, Lane, Reason, Role, Slot, Socket, Talk, judge, protocol};
+use agent_enforcer_common::{Config, Endpoint, EventKind, Lane, Reason, Role, Slot, Socket, Talk, judge::{self, Tables}, protocol};
 use aya_ebpf::helpers::bpf_get_socket_cookie;
 
 use crate::{
@@ -30,7 +30,7 @@ pub fn note_peer(socket: &mut Socket, to: &Endpoint) {
 #[inline(always)]
 pub fn may_address(ctx: *mut c_void, config: &Config, socket: &mut Socket, to: &Endpoint) -> bool {
     let is_known = socket.role == Role::Direct && socket.peer == *to;
-    if !is_known && !to.addr.is_loopback() && spoke_first(ctx, to).is_none() {
+    if !is_known && !to.addr.is_loopback() && !has_talked(ctx, to, true) {
         let mut slot = Slot::CLOSED;
         let what = What::judged(config, EventKind::Packet, judge::open(&Kernel, config, to, &mut slot));
         if !what.passes() {
@@ -90,13 +90,12 @@ pub fn may_leave(buffer: Buffer, config: &Config, socket: &mut Socket, packet: &
 fn admit(buffer: Buffer, config: &Config, socket: &mut Socket, packet: &Packet, slot: &mut Slot) -> bool {
     let single = socket.role == Role::Direct && !socket.mixed;
     let peer = if single { socket.peer } else { packet.to };
-    if spoke_first(buffer.raw(), &packet.to).is_some()
-        && judge::inbound(&Kernel, config, &Endpoint::new(packet.to.addr, packet.from.port, protocol::UDP), slot).is_ok()
+    if has_talked(buffer.raw(), &packet.to, true)
+        && Kernel.by_peer(config, &Endpoint::new(packet.to.addr, packet.from.port, protocol::UDP), slot).is_ok()
     {
         return true;
     }
-    let talk = talk(buffer.raw(), &peer, false);
-    let is_open = if single { socket.generation != 0 || socket.adopted } else { TALKS.get_ptr(&talk).is_some() };
+    let is_open = if single { socket.generation != 0 || socket.adopted } else { has_talked(buffer.raw(), &peer, false) };
     let mut verdict = judge::datagram(&Kernel, config, &peer, is_open, slot);
     if verdict.is_ok() && !is_open {
         verdict = budget::take_connection(config);
@@ -109,7 +108,7 @@ fn admit(buffer: Buffer, config: &Config, socket: &mut Socket, packet: &Packet, 
         socket.settle(config, slot, verdict);
     } else if what.passes() && !is_open {
         // Without the entry the next datagram counts as a new connection, which errs on the safe side.
-        let _ = TALKS.insert(&talk, &0, 0);
+        note_talk(buffer.raw(), &peer, false);
     }
     what.passes()
 }
@@ -130,21 +129,27 @@ pub fn may_arrive(buffer: Buffer, config: &Config, socket: &mut Socket, packet: 
     }
     let mut slot = Slot::CLOSED;
     let wrote_to_it = (socket.role == Role::Direct && socket.peer == *from)
-        || TALKS.get_ptr(&talk(buffer.raw(), from, false)).is_some();
+        || has_talked(buffer.raw(), from, false);
     if wrote_to_it {
         return What::judged(config, EventKind::Packet, judge::datagram(&Kernel, config, from, true, &mut slot)).passes();
     }
     let peer = Endpoint::new(from.addr, packet.to.port, protocol::UDP);
-    let what = What::judged(config, EventKind::Packet, judge::inbound(&Kernel, config, &peer, &mut slot));
-    if !what.passes() || spoke_first(buffer.raw(), from).is_none() {
+    let what = What::judged(config, EventKind::Packet, Kernel.by_peer(config, &peer, &mut slot));
+    if !what.passes() || !has_talked(buffer.raw(), from, true) {
         report(config, socket, &peer, &slot, what.inbound(true));
     }
-    what.passes() && TALKS.insert(&talk(buffer.raw(), from, true), &0, 0).is_ok()
+    what.passes() && note_talk(buffer.raw(), from, true)
 }
 
-#[inline(always)]
-fn spoke_first(ctx: *mut c_void, peer: &Endpoint) -> Option<()> {
-    TALKS.get_ptr(&talk(ctx, peer, true)).map(drop)
+/// Out of line, since 6.1 rounds each frame up and the stack is nearly full.
+#[inline(never)]
+fn has_talked(ctx: *mut c_void, peer: &Endpoint, inbound: bool) -> bool {
+    TALKS.get_ptr(&talk(ctx, peer, inbound)).is_some()
+}
+
+#[inline(never)]
+fn note_talk(ctx: *mut c_void, peer: &Endpoint, inbound: bool) -> bool {
+    TALKS.insert(&talk(ctx, peer, inbound), &0, 0).is_ok()
 }
 
 #[inline(always)]

@@ -1,6 +1,6 @@
 //! Enforces `listen`. The egress hook cannot: some kernels do not show it a listener's SYN-ACK.
 
-use agent_enforcer_common::{Endpoint, EventKind, Role, Slot, judge, protocol};
+use agent_enforcer_common::{Endpoint, EventKind, Role, Slot, judge::Tables, protocol};
 use aya_ebpf::{
     bindings::{BPF_TCP_FIN_WAIT1, BPF_TCP_FIN_WAIT2, BPF_TCP_LISTEN},
     macros::cgroup_skb,
@@ -50,7 +50,7 @@ fn passes(buffer: Buffer) -> Option<bool> {
     }
     let peer = Endpoint::new(packet.from.addr, packet.to.port, protocol);
     let mut slot = Slot::CLOSED;
-    let what = What::judged(config, EventKind::Connect, judge::inbound(&Kernel, config, &peer, &mut slot));
+    let what = What::judged(config, EventKind::Connect, Kernel.by_peer(config, &peer, &mut slot));
     // An admitted connection is reported when it first sends.
     if !what.passes() {
         report(config, socket, &peer, &slot, what.inbound(true));

@@ -11,6 +11,7 @@ mod budget;
 mod connect;
 mod datagram;
 mod egress;
+mod global;
 mod ingress;
 mod lifecycle;
 mod lsm;

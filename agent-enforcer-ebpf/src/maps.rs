@@ -3,8 +3,8 @@
 use core::{ffi::c_void, ptr};
 
 use agent_enforcer_common::{
-    Config, Counters, Flow, FlowKey, GuardId, MAX_GUARDS, Meter, PinKey, PortKey, Range, RangeKey, SharedSocket, Slot,
-    Socket, Talk, hello::Reader, judge::Tables,
+    Config, Counters, Endpoint, Reason, Flow, FlowKey, GuardId, MAX_GUARDS, Meter, PinKey, PortKey, Range, RangeKey, SharedSocket, Slot,
+    Socket, Talk, hello::Reader, judge::{self, Tables},
 };
 use aya_ebpf::{
     bindings::{
@@ -15,6 +15,8 @@ use aya_ebpf::{
     helpers::{bpf_get_local_storage, bpf_ktime_get_boot_ns, bpf_ktime_get_tai_ns, bpf_map_lookup_elem, bpf_sk_storage_get},
     macros::btf_map,
 };
+
+use crate::global::global;
 
 /// A local-storage map. aya's own cannot be cloned into accepted sockets or shared between hooks.
 #[repr(C)]
@@ -132,7 +134,40 @@ fn longest<M, K, V>(trie: &M, key: &K) -> Option<&'static V> {
     unsafe { bpf_map_lookup_elem(raw(trie), ptr::from_ref(key).cast()).cast::<V>().as_ref() }
 }
 
+/// A verdict as the number that a global function can return.
+#[inline(always)]
+fn pack(verdict: Result<(), Reason>) -> u32 {
+    verdict.map_or_else(|reason| reason as u32, |()| u32::MAX)
+}
+
+#[inline(always)]
+fn unpack(verdict: u32) -> Result<(), Reason> {
+    bytemuck::checked::try_cast(verdict as u8).map_or(Ok(()), Err)
+}
+
+global! {
+    fn by_address = judge_address(config: &Config, to: &Endpoint; slot: &mut Slot; now: u32) -> u32, or Reason::Revoked as u32, {
+        pack(judge::by_address(&Kernel, config, to, now, slot))
+    }
+}
+
+global! {
+    fn inbound = judge_inbound(config: &Config, from: &Endpoint; slot: &mut Slot;) -> u32, or Reason::Revoked as u32, {
+        pack(judge::by_peer(&Kernel, config, from, slot))
+    }
+}
+
 impl Tables for Kernel {
+    #[inline(always)]
+    fn by_address(&self, config: &Config, to: &Endpoint, now: u32, slot: &mut Slot) -> Result<(), Reason> {
+        unpack(by_address(config, to, slot, now))
+    }
+
+    #[inline(always)]
+    fn by_peer(&self, config: &Config, from: &Endpoint, slot: &mut Slot) -> Result<(), Reason> {
+        unpack(inbound(config, from, slot))
+    }
+
     #[inline(always)]
     fn range(&self, key: &RangeKey) -> Option<Range> {
         longest(&RANGES, key).copied()

@@ -1,5 +1,7 @@
 //! Who would receive a packet on loopback.
 
+use core::ffi::c_void;
+
 use agent_enforcer_common::{Config, Endpoint, Role, protocol};
 use aya_ebpf::{
     bindings::BPF_F_CURRENT_NETNS,
@@ -21,13 +23,19 @@ pub enum Owner {
 }
 
 /// Finds the socket that a packet from `from` to `to` would reach.
+#[inline(always)]
+pub fn owner(ctx: *mut c_void, config: &Config, from: &Endpoint, to: &Endpoint) -> Owner {
+    if to.addr.is_v4() { look_up::<3>(ctx, config, from, to) } else { look_up::<9>(ctx, config, from, to) }
+}
+
+/// One function for each size of tuple, since older verifiers lose track of a size that is a variable.
 #[inline(never)]
-pub fn owner(ctx: *mut core::ffi::c_void, config: &Config, from: &Endpoint, to: &Endpoint) -> Owner {
-    let ports = u32::from_ne_bytes(bytemuck::cast([from.port.to_be(), to.port.to_be()]));
-    let ([a, b, c, d], [e, f, g, h]) = (from.addr.0, to.addr.0);
-    let (mut tuple, size) =
-        if to.addr.is_v4() { ([d, h, ports, 0, 0, 0, 0, 0, 0], 12) } else { ([a, b, c, d, e, f, g, h, ports], 36) };
-    let netns = BPF_F_CURRENT_NETNS as u64;
+fn look_up<const WORDS: usize>(ctx: *mut c_void, config: &Config, from: &Endpoint, to: &Endpoint) -> Owner {
+    let mut tuple = [u32::from_ne_bytes(bytemuck::cast([from.port.to_be(), to.port.to_be()])); WORDS];
+    for at in 0..WORDS / 2 {
+        (tuple[at], tuple[WORDS / 2 + at]) = (from.addr.0[4 - WORDS / 2 + at], to.addr.0[4 - WORDS / 2 + at]);
+    }
+    let (size, netns) = (size_of_val(&tuple) as u32, BPF_F_CURRENT_NETNS as u64);
     // SAFETY: `tuple` has the layout of `bpf_sock_tuple`, and the socket is released below.
     let sk = unsafe {
         if to.protocol == protocol::TCP {
@@ -52,6 +60,6 @@ pub fn owner(ctx: *mut core::ffi::c_void, config: &Config, from: &Endpoint, to: 
 
 /// Finds the listener at `to`, whatever the source.
 #[inline(always)]
-pub fn listener(ctx: *mut core::ffi::c_void, config: &Config, to: &Endpoint) -> Owner {
+pub fn listener(ctx: *mut c_void, config: &Config, to: &Endpoint) -> Owner {
     owner(ctx, config, &Endpoint::new(to.addr.loopback(), 0, to.protocol), to)
 }

@@ -1,5 +1,7 @@
 //! Events. Each attempt either enters the ring or is counted as lost.
 
+use core::mem::transmute;
+
 use agent_enforcer_common::{
     Config, Endpoint, Event, EventKind, MAX_GUARDS, NameBuf, NamedEvent, Reason, RuleKey, Slot, Socket, Verdict, Who,
     judge::Tables,
@@ -12,7 +14,7 @@ use aya_ebpf::{
     },
 };
 
-use crate::maps::{EVENTS, Kernel, counters, raw};
+use crate::{global::global, maps::{EVENTS, Kernel, counters, raw}};
 
 /// User space polls the ring, so most events cost no wake-up. A guard wakes it once in this many.
 const WAKE_EVERY: u64 = 1024;
@@ -91,15 +93,32 @@ pub fn identify(who: &mut Who) {
     unsafe { bpf_get_current_comm(who.comm.as_mut_ptr().cast(), size_of_val(&who.comm) as u32) };
 }
 
-#[inline(never)]
+/// A closed slot on the stack: a global function may not be given read-only memory.
+#[inline(always)]
+pub fn closed() -> Slot {
+    core::hint::black_box(Slot::CLOSED)
+}
+
+#[inline(always)]
 pub fn report(config: &Config, socket: &Socket, peer: &Endpoint, slot: &Slot, what: What) {
-    emit(config, what, |event: &mut Event| {
-        fill(event, config, &socket.who, peer, slot, what);
-        if what.kind == EventKind::Close {
-            event.bytes_out = socket.bytes_out;
-            event.bytes_in = socket.bytes_in;
-        }
-    });
+    // SAFETY: `What` is eight bytes without padding.
+    report_packed(config, socket, peer, slot, unsafe { transmute::<What, u64>(what) });
+}
+
+global! {
+    fn report_packed = report_event(config: &Config, socket: &Socket, peer: &Endpoint, slot: &Slot;; what: u64) -> u32, or 0, {
+        // SAFETY: `report` made it from a `What`.
+        let what = unsafe { transmute::<u64, What>(what) };
+        emit(config, what, |event: &mut Event| {
+            fill(event, config, &socket.who, peer, slot, what);
+            if what.kind == EventKind::Close {
+                event.bytes_out = socket.bytes_out;
+                event.bytes_in = socket.bytes_in;
+            }
+        });
+        // A constant would be folded into the callers, and leave the verifier no value to find.
+        core::hint::black_box(0)
+    }
 }
 
 #[inline(never)]

@@ -11,6 +11,7 @@ use aya_ebpf::helpers::{bpf_loop, bpf_skb_load_bytes};
 use bytemuck::Zeroable;
 
 use crate::{
+    global::global,
     maps::{HELLOS, Kernel},
     packet::{Buffer, Packet, SYN, Sock, URG},
     report::{What, report_name},
@@ -77,14 +78,14 @@ extern "C" fn step(_turn: u64, cursor: *mut Cursor) -> u64 {
     if at >= end || unsafe { bpf_skb_load_bytes(skb, at, (&raw mut byte).cast(), 1) } != 0 {
         return 1;
     }
-    reader.window[0] = at + reader.step(end - at, byte);
+    reader.window[0] = at.wrapping_add(read(reader, end - at, byte));
     u64::from(reader.status() != Status::Reading)
 }
 
 #[inline(always)]
 fn judge_name(config: &Config, socket: &mut Socket, reader: &Reader, form: Result<(), Reason>) -> bool {
     let Some(name) = reader.name() else { return false };
-    let id = name_id(config, reader);
+    let id = NameId(name_id(config, reader));
     let mut slot = Slot::CLOSED;
     let verdict = form.and_then(|()| judge::hello(&Kernel, config, &socket.peer, id, &mut slot));
     // Only the resolver can tell whether `deny` covers a name, so audit mode cannot excuse one
@@ -107,7 +108,14 @@ fn judge_name(config: &Config, socket: &mut Socket, reader: &Reader, form: Resul
     what.passes()
 }
 
-#[inline(never)]
-fn name_id(config: &Config, reader: &Reader) -> NameId {
-    reader.name().map_or(NameId::NONE, |name| config.name_key.id(name))
+global! {
+    fn read = read_hello(; reader: &mut Reader; available: u32, next: u8) -> u32, or 1, {
+        reader.step(available, next)
+    }
+}
+
+global! {
+    fn name_id = hash_name(config: &Config, reader: &Reader;;) -> u64, or NameId::NONE.0, {
+        reader.name().map_or(NameId::NONE, |name| config.name_key.id(name)).0
+    }
 }

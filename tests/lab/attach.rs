@@ -27,7 +27,7 @@ serve(port=8000), echo(datagrams)";
         control(&["attach", "--agent", "agent", "--cgroup", "/"]).fails(1, "it is the root");
         control(&["attach", "--agent", "agent", "--cgroup", "/sys/fs/cgroup/service", "--run-id", "late"]).ok();
         probe.expect(&[("ungranted.recv(1)", "ECONNABORTED")]);
-        lab.wire.take();
+        lab.wire.clear();
         probe.expect(&[("echo(datagrams)", "EPERM"), ("unused.connect((OTHER, 7000))", "EPERM"), ("tcp(OTHER)", "EPERM")]);
         assert!(lab.wire.take().iter().all(|packet| packet.is_reset));
         probe.expect(&[("get(secure), echo(literal), echo(own), tcp('127.0.0.1', port)", r#"[200,"ok","ok","ok"]"#)]);
@@ -58,7 +58,7 @@ fn attach_refuses_a_workload_that_has_a_way_round() {
         root.expect(&[("tcp(OTHER)", "ok")]);
         // With --force the hooks still hold for all that they can see.
         attach("root", &["--force"]).ok();
-        lab.wire.take();
+        lab.wire.clear();
         let raw = "struct.pack('!BBHIBBH', 0x45, 0, 28, 0, 64, 17, 0) + inet_aton(HOST) + inet_aton(OTHER) + struct.pack('!4H', 9, 7000, 8, 0)";
         root.expect(&[
             ("socket(AF_INET, SOCK_RAW, IPPROTO_ICMP).sendto(bytes([8, 0, 247, 255, 0, 0, 0, 0]), (OTHER, 0))", "EPERM"),
@@ -107,7 +107,7 @@ fn patterns_pick_up_cgroups_and_status_shows_the_kernel() {
 
         contract("rival", &format!("cgroups = [\"agents/*-1\"]\n{}", granting(&["tcp://other.example.net:7000"])));
         control(&["reload"]).fails(1, "two contracts on one cgroup");
-        lab.wire.take();
+        lab.wire.clear();
         again.expect(&[("tcp(API)", "EPERM"), ("tcp('other.example.net')", "EAI_NONAME")]);
         lab.wire.assert_silent();
         contract("agent", "");
@@ -122,7 +122,7 @@ syscall('bpf', 9, struct.pack('III', cgroup, syscall('bpf', 13, ids.raw, 4), 10)
         Probe::start(Command::new(probe::COMMAND[0]).args(&probe::COMMAND[1..])).expect(&[(detach, "0")]);
         control(&["status"]).fails(1, "lacks ae_connect4");
         // The packet hook is the backstop.
-        lab.wire.take();
+        lab.wire.clear();
         assert_ne!(again.ask("tcp(API)"), "ok");
         lab.wire.assert_silent();
         control(&["reload"]).ok();

@@ -71,7 +71,7 @@ fn the_hook_guards_a_container_from_its_first_instruction() {
         ]);
         drop(daemon);
         let _daemon = Daemon::start(&[]);
-        lab.wire.take();
+        lab.wire.clear();
         probe.expect(&[("dig('db.internal.example')", "NOERROR 1")]);
         lab.wire.assert_silent();
         assert_eq!(lab.dns.asked(), ["api.example.com", "db.internal.example", "other.example.net"]);

@@ -22,7 +22,7 @@ fn guards_share_neither_grants_nor_dns_nor_room_for_records() {
         let (mut one, mut two) = (attached("one", "first"), attached("two", "second"));
         one.expect(&[("tcp('api.example.com')", "ok")]);
         two.expect(&[("tcp('other.example.net')", "ok")]);
-        lab.wire.take();
+        lab.wire.clear();
         one.expect(&[("tcp(OTHER)", "EPERM"), ("resolve('other.example.net')", "EAI_NONAME")]);
         two.expect(&[("tcp(API)", "EPERM")]);
         // Even a grant for all of localhost does not open the other guard's resolver.

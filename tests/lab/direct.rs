@@ -32,7 +32,7 @@ for family in socket.AF_INET, socket.AF_INET6:
         }
         log.assert_clean();
 
-        lab.wire.take();
+        lab.wire.clear();
         let script = format!("! curl -sS https://other.example.net/ && ! curl -sSk https://{OTHER}/ && ! git ls-remote https://neighbour.example.org/repo.git");
         lab.sh(&granting(&["api.example.com"]), &script).ok();
         lab.wire.assert_silent();

@@ -23,6 +23,7 @@ fn guards_hold_while_the_daemon_is_dead_and_are_adopted_after() {
         control(&["reload"]).ok();
         let (mut probe, mut brief) = (attached("agent", "steady"), attached("agent", "brief"));
         probe.expect(&[("secure, expiring, asker = tls('api.example.com'), connect(OTHER, 7000), connect(DNS, 53, SOCK_DGRAM)\nresolve('other.example.net') and echo(expiring)", "ok")]);
+        probe.ask("os.environ['SSL_CERT_FILE'] = sh('ls /run/agent-enforcer-trust/1/*.pem')");
         let listeners = sh(format!("ss -Hltun4p | grep pid={}, | grep -o '127.0.0.1:[0-9]*'", daemon.pid())).ok();
         status();
         drop(daemon);
@@ -32,7 +33,7 @@ fn guards_hold_while_the_daemon_is_dead_and_are_adopted_after() {
         let squatters: Vec<_> = listeners.lines().map(|address| (std::net::UdpSocket::bind(address).unwrap(), std::net::TcpListener::bind(address).ok())).collect();
         probe.expect(&[("get(secure), tcp(API), https('api.example.com', API)", r#"[200,"ok",200]"#)]);
         std::thread::sleep(end.duration_since(Timestamp::now()).try_into().unwrap_or_default());
-        lab.wire.take();
+        lab.wire.clear();
         probe.expect(&[
             ("expiring.send(b'late')", "4"),
             ("tcp(OTHER)", "EPERM"),
@@ -134,10 +135,10 @@ fn a_full_disk_stops_no_enforcement_and_the_loss_is_recorded_later() {
         status();
         std::fs::remove_file("small/filler").unwrap();
         control(&["status"]).ok();
-        let log = Log::read("small/audit.jsonl");
-        let (logged, lost) = (log.attempts(json!({ "verdict": "deny" })) + log.attempts(json!({ "verdict": "allow" })), log.attempts(json!({ "event": "lost" })));
-        // Two look-ups, a connect and its close.
-        assert!(lost >= 190 && logged + lost == 204, "{logged} logged and {lost} lost");
+        // The flood, two look-ups, a connect and its close.
+        let is_whole = |log: &Log| ["deny", "allow"].map(|verdict| log.attempts(json!({ "verdict": verdict }))).iter().sum::<u64>() + log.attempts(json!({ "event": "lost" })) == 204;
+        let log = eventually("every attempt to be accounted for", || Some(Log::read("small/audit.jsonl")).filter(is_whole));
+        assert!(log.attempts(json!({ "event": "lost" })) >= 190);
         log.find(json!({ "run_id": "brief", "phase": "end" }));
         control(&["verify", "--log", "small/audit.jsonl"]).ok();
     });
@@ -154,7 +155,7 @@ fn a_daemon_out_of_descriptors_denies_and_recovers() {
         limit("3");
         // Past the life of its idle sockets to upstream.
         std::thread::sleep(Duration::from_millis(1100));
-        lab.wire.take();
+        lab.wire.clear();
         probe.expect(&[("dig('new.example.com')", "SERVFAIL 0"), ("tcp(OTHER)", "EPERM"), ("dig('other.example.net')", "NXDOMAIN 0")]);
         lab.wire.assert_silent();
         probe.expect(&[("echo(held), tcp('api.example.com')", r#"["ok","ok"]"#)]);

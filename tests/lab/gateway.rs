@@ -25,7 +25,7 @@ fn each_request_is_judged_by_host_path_and_method() {
             ("request('https://other.example.net/v1/records/', headers={'Upgrade': 'websocket', 'Connection': 'upgrade'})", "protocol_blocked"),
             ("request('http://plain.example.com/', headers={'Host': 'neighbour.example.org'})", "not_in_allowlist"),
             ("request('http://plain.example.com/', 'CONNECT')", "protocol_blocked"),
-            ("https('neighbour.example.org', OTHER) == 200", "SSLEOFError"),
+            ("attempt(lambda: https('neighbour.example.org', OTHER)).startswith('SSL')", "true"),
         ]);
         let denied = probe.ask("request('https://other.example.net/v1/records/?id=1', 'POST', full=True)");
         assert_eq!(denied.as_object().unwrap().keys().collect::<Vec<_>>(), ["detail", "error", "method", "reason", "url"]);

@@ -95,7 +95,7 @@ fn even_root_cannot_undo_its_guard() {
         command.args(["-c", &inherit, "-", BINARY, "run", "--user", "root", "--log", &log, "--policy"]).arg(&contract).arg("--").args(probe::COMMAND);
         let mut probe = Probe::start(&mut command);
         drop(open_socket);
-        lab.wire.take();
+        lab.wire.clear();
         let each = |action: &str, paths: &str| format!("'done' in [attempt(lambda: ({action}, 'done')[1]) for path in {paths}]");
         probe.expect(&[
             ("sh('grep -E \"^(Cap|NoNewPrivs)\" /proc/self/status | cut -f 2 | sort -u')", "0000000000000000\n1"),

@@ -9,7 +9,7 @@ fn a_neighbour_on_a_granted_address_is_refused_at_once() {
         let mut probe = lab.guard(&granting(&["api.example.com", "other.example.net", "neighbour.example.org:8443"]), &[]);
         probe.expect(&[("https('api.example.com'), len(resolve('api.example.com') + resolve('other.example.net'))", "[200,4]")]);
         lab.origin.server_names();
-        lab.wire.take();
+        lab.wire.clear();
         let mut times: Vec<_> = (0..5).map(|_| probe.ask("first = hello('neighbour.example.org')\ntimed(lambda: greet(API, first))")).collect();
         assert!(times.iter().all(|timed| timed[0] == "ECONNABORTED"), "{times:?}");
         times.sort_by(|a, b| a[1].as_f64().partial_cmp(&b[1].as_f64()).unwrap());
@@ -43,7 +43,7 @@ fn a_neighbour_on_a_granted_address_is_refused_at_once() {
 fn split_large_resumed_and_retried_hellos_pass() {
     lab::test(|lab| {
         // Clients do not offer this curve first, so each handshake has a HelloRetryRequest.
-        let _nginx = lab.nginx("ssl_ecdh_curve secp384r1; ssl_session_cache shared:lab:1m;");
+        let _nginx = lab.nginx("ssl_ecdh_curve secp521r1; ssl_session_cache shared:lab:1m;");
         let mut probe = lab.guard(&granting(&["api.example.com"]), &["--fail-on-denial"]);
         let grow = "
 def extended(first, kind, size):
@@ -69,9 +69,9 @@ len(resolve('api.example.com'))";
             // As large as a post-quantum key share and a browser's dummy ECH, with the name after them.
             ("greet(API, records(extended(first, 0xfe0d, 4000), 1000))", "answered"),
         ]);
-        lab.wire.take();
+        lab.wire.clear();
         probe.expect(&[("https('api.example.com')", "200")]);
-        let hellos = dbg!(lab.wire.take()).into_iter().filter(|packet| packet.payload.windows(15).any(|window| window == b"api.example.com")).count();
+        let hellos = lab.wire.take().into_iter().filter(|packet| packet.payload.windows(15).any(|window| window == b"api.example.com")).count();
         assert_eq!(hellos, 2, "the server asked for a second hello");
         probe.finish().ok();
     });

@@ -8,14 +8,12 @@ use std::{
 
 use serde_json::Value;
 
-use crate::{Background, Probe, Ran, enforcer, ran, slowness, write};
+use crate::{Background, Probe, Ran, enforcer, ran, write};
 
 pub const POLICIES: &str = "/srv/lab/policies";
 
 pub struct Daemon {
     pub process: Background,
-    /// Where it sends what it has to tell systemd.
-    pub notices: UnixDatagram,
 }
 
 /// Writes an agent's contract into the daemon's folder.
@@ -51,24 +49,14 @@ impl Daemon {
         std::fs::create_dir_all(POLICIES).unwrap();
         let path = format!("/run/notify-{:08x}", fastrand::u32(..));
         let notices = UnixDatagram::bind(&path).unwrap();
-        notices.set_read_timeout(Some(Duration::from_secs(30) * slowness())).unwrap();
+        notices.set_read_timeout(Some(Duration::from_millis(100))).unwrap();
         command.args(["daemon", "--policies", POLICIES]).args(arguments).env("NOTIFY_SOCKET", &path).env("AGENT_ENFORCER_LOG", "warn");
-        let daemon = Self { process: Background::start(command.stdin(Stdio::null()).stdout(stdout)), notices };
-        daemon.await_notice("READY=1");
-        // A queue that nobody reads would fill, and block the daemon's next notice.
-        std::fs::remove_file(path).unwrap();
-        daemon
-    }
-
-    #[track_caller]
-    fn await_notice(&self, wanted: &str) {
-        let mut buffer = [0; 256];
-        loop {
-            let len = self.notices.recv(&mut buffer).expect("the daemon starts");
-            if buffer[..len].starts_with(wanted.as_bytes()) {
-                return;
-            }
+        let mut process = Background::start(command.stdin(Stdio::null()).stdout(stdout));
+        let mut notice = [0; 256];
+        while !notices.recv(&mut notice).is_ok_and(|len| notice[..len].starts_with(b"READY=1")) {
+            assert!(process.0.try_wait().unwrap().is_none(), "the daemon did not start");
         }
+        Self { process }
     }
 
     pub fn pid(&self) -> u32 {

@@ -47,6 +47,11 @@ impl Wire {
         frames.flatten().filter(|packet| (packet.to, packet.port) != (DNS.parse().unwrap(), 53)).collect()
     }
 
+    /// Forgets what has arrived, once connections that were just closed have said their last.
+    pub fn clear(&self) {
+        while !(std::thread::sleep(std::time::Duration::from_millis(60) * crate::slowness()), self.take()).1.is_empty() {}
+    }
+
     #[track_caller]
     pub fn assert_silent(&self) {
         let packets = self.take();

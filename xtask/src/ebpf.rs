@@ -24,9 +24,21 @@ pub fn rebuild() -> Result<()> {
 }
 
 pub fn check() -> Result<()> {
-    ensure!(fs::read(build()?)? == fs::read(root().join(OBJECT))?, "{OBJECT} is stale; run `cargo xtask ebpf`");
+    ensure!(contents(&build()?)? == contents(&root().join(OBJECT))?, "{OBJECT} is stale; run `cargo xtask ebpf`");
     println!("{OBJECT} is current");
     Ok(())
+}
+
+/// Code, data, BTF and relocations. Symbol names are left out: their hashes depend on where the toolchain lies.
+fn contents(object: &Path) -> Result<Vec<u8>> {
+    let bytes = fs::read(object)?;
+    let sections = Command::new(Path::new(LLVM).join("bin/llvm-readobj")).args(["--sections", "--elf-output-style=JSON"]).arg(object).text()?;
+    let sections: serde_json::Value = serde_json::from_str(&sections)?;
+    let kept = sections[0]["Sections"].as_array().into_iter().flatten().map(|entry| &entry["Section"]);
+    let range = |section: &serde_json::Value| bytes.get(section["Offset"].as_u64()? as usize..)?.get(..section["Size"].as_u64()? as usize);
+    let contents: Vec<_> = kept.filter(|section| !matches!(section["Name"]["Name"].as_str(), Some(".strtab" | ".symtab"))).filter_map(range).collect();
+    ensure!(!contents.is_empty(), "{} has no sections", object.display());
+    Ok(contents.concat())
 }
 
 pub fn clippy() -> Result<()> {

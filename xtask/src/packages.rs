@@ -1,6 +1,6 @@
 //! The Debian packages that each task needs.
 
-use std::process::Command;
+use std::{fs, path::Path, process::Command};
 
 use anyhow::{Context, Result};
 
@@ -8,7 +8,8 @@ use crate::shell::{Run, as_root};
 
 pub const EBPF: &[&str] = &["llvm-22", "llvm-22-dev"];
 pub const DEMO: &[&str] = &["curl", "iproute2", "nginx-light", "unbound"];
-pub const LAB: &[&str] = &["git", "nftables", "openssh-client", "openssh-server", "python3", "runc", "sudo"];
+pub const LAB: &[&str] = &["git", "nftables", "openssh-client", "openssh-server", "procps", "python3", "runc", "sudo"];
+pub const BENCH: &[&str] = &["bubblewrap", "dnsmasq-base", "dnsperf", "haproxy", "jq", "ripgrep", "socat", "squid-openssl", "time", "wrk"];
 pub const VM: &[&str] = &["busybox-static", "cpio", "kmod", "qemu-system-x86", "systemd", "xz-utils"];
 
 /// Installs those of `groups` that are missing, without starting their services.
@@ -35,4 +36,13 @@ pub fn install(groups: &[&[&str]]) -> Result<()> {
 pub fn update() -> Result<()> {
     as_root("apt-get")?.args(["update", "--quiet"]).status()?;
     Ok(())
+}
+
+/// Unpacks packages into a folder, without installing them.
+pub fn unpack(packages: &[&str], dir: &Path) -> Result<()> {
+    let downloads = dir.with_extension("downloads");
+    fs::create_dir_all(&downloads)?;
+    Command::new("apt-get").args(["download", "--quiet", "-oAPT::Sandbox::User=root"]).args(packages).current_dir(&downloads).run()?;
+    fs::read_dir(&downloads)?.try_for_each(|deb| Command::new("dpkg-deb").arg("--extract").arg(deb?.path()).arg(dir).run())?;
+    Ok(fs::remove_dir_all(downloads)?)
 }

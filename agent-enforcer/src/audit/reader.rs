@@ -9,6 +9,7 @@ use std::{
 };
 
 use super::{Digest, Record, VERSION, writer::last_link};
+use crate::sys::identity;
 
 /// Far above the longest line that a writer makes.
 pub(super) const MAX_LINE_BYTES: usize = 8 << 20;
@@ -57,9 +58,9 @@ impl LogSet {
         let failed = |source| ReadError { path: path.to_owned(), source };
         // The live file is opened first, so that a rotation in between repeats no line and loses none.
         let live = File::open(path);
-        let identity = live.as_ref().ok().and_then(|file| file.metadata().ok()).map(|found| (found.dev(), found.ino()));
+        let opened = live.as_ref().ok().and_then(|file| identity(file.metadata()));
         let mut rotated = Self::rotated(path).map_err(failed)?;
-        rotated.retain(|path| fs::metadata(path).is_ok_and(|found| Some((found.dev(), found.ino())) != identity));
+        rotated.truncate(rotated.iter().position(|path| identity(fs::metadata(path)) == opened).unwrap_or(rotated.len()));
         let live = match live {
             Err(error) if error.kind() == io::ErrorKind::NotFound && !rotated.is_empty() => None,
             live => Some(live.map_err(failed)?),
@@ -129,6 +130,13 @@ impl LogSet {
             if source.is_live && successor.is_none() {
                 return Ok(None);
             }
+            if let Some(successor) = &successor {
+                // There may have been several rotations since the last look.
+                let later = Self::rotated(&self.path).map_err(|error| failed(&self.path, error))?;
+                let is = |path: &PathBuf, file: &File| identity(fs::metadata(path)) == identity(file.metadata());
+                let between = later.into_iter().skip_while(|path| !is(path, &source.file)).skip(1).take_while(|path| !is(path, successor));
+                self.rotated = between.collect::<Vec<_>>().into_iter();
+            }
             self.done = self.position();
             self.current = None;
             self.live = self.live.take().or(successor);
@@ -175,7 +183,7 @@ impl Source {
     fn successor(&self, path: &Path) -> Option<File> {
         let (file, held) = (File::open(path).ok()?, self.file.metadata().ok()?);
         let (named, position) = (file.metadata().ok()?, io::Seek::stream_position(&mut &self.file).ok()?);
-        (named.len() > 0 && ((named.dev(), named.ino()) != (held.dev(), held.ino()) || held.len() < position)).then_some(file)
+        (named.len() > 0 && (identity(file.metadata()) != identity(self.file.metadata()) || held.len() < position)).then_some(file)
     }
 }
 

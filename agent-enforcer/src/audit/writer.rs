@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File},
     io::{self, Write},
-    os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
+    os::unix::fs::{FileExt, OpenOptionsExt},
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
@@ -11,6 +11,7 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{Digest, LogSet, Record, reader::MAX_LINE_BYTES};
+use crate::sys::identity;
 
 /// Anyone who can read a log can lock it. Past this wait the write fails, and is counted as lost.
 const LOCK_PATIENCE: Duration = Duration::from_secs(5);
@@ -67,8 +68,7 @@ impl Log {
 
     /// Whether `path` leads to the file that is being written.
     pub fn is_at(&self, path: &Path) -> bool {
-        let identity = |found: fs::Metadata| (found.dev(), found.ino());
-        fs::metadata(path).is_ok_and(|named| self.tail.lock().file.metadata().is_ok_and(|held| identity(held) == identity(named)))
+        identity(fs::metadata(path)).is_some_and(|named| identity(self.tail.lock().file.metadata()) == Some(named))
     }
 
     /// A path by which another root process can open this very file, whatever its name there.
@@ -98,9 +98,8 @@ impl Log {
             lock(&tail.file)?;
             tail.catch_up(&self.path)?;
             let Some(rotation) = self.rotation else { return Ok(()) };
-            let held = tail.file.metadata()?;
-            if fs::metadata(&self.path).is_ok_and(|named| (named.dev(), named.ino()) == (held.dev(), held.ino())) {
-                if held.len() < rotation.size {
+            if identity(fs::metadata(&self.path)) == identity(tail.file.metadata()) {
+                if tail.end < Some(rotation.size) {
                     return Ok(());
                 }
                 self.rotate(tail.seq, rotation)?;

@@ -132,25 +132,14 @@ fn attach_to(Attach { agent, selector, run_id, share_socket, force, starting }: 
     let run_id = run_id.or_else(|| std::env::var("INVOCATION_ID").ok().filter(|_| starting));
     let guarded: Guarded = ask(Request::Attach(Box::new(Attachment { agent: agent.clone(), cgroup: cgroup.clone(), run_id, origin, container: None, share_sockets, force })))?;
     guarded.warnings.iter().for_each(output::notice);
-    match (unit, &guarded.certificate) {
-        (Some(unit), _) => write_environment(&Path::new(UNIT_DIRS).join(unit), &guarded).context("cannot write the unit's environment")?,
-        (None, Some(certificate)) => {
-            let dir = Path::new(UNIT_DIRS).join(format!("guard-{}", guarded.id.0));
-            public_dir(&dir).and_then(|()| trust::write(&dir, certificate, trust::host_roots().iter().cloned()))?;
-            output::notice(format_args!("the contract has inspected grants, which work only if the workload trusts {}", dir.join(trust::BUNDLE).display()));
-        }
-        (None, None) => {}
+    if let Some(unit) = unit {
+        write_environment(&Path::new(UNIT_DIRS).join(unit), &guarded).context("cannot write the unit's environment")?;
     }
     output::line(format_args!("guarding {} as {agent}, run {}", cgroup.display(), guarded.run_id)).map(|()| true)
 }
 
-fn public_dir(dir: &Path) -> std::io::Result<()> {
-    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-    std::fs::create_dir_all(dir)
-}
-
 fn write_environment(dir: &Path, guarded: &Guarded) -> std::io::Result<()> {
-    public_dir(dir)?;
+    std::fs::create_dir_all(dir)?;
     let mut variables: Vec<_> = desk::ENVIRONMENT.into_iter().chain([("AGENT_ENFORCER_RUN_ID", &*guarded.run_id)]).map(|(name, value)| (name, value.into())).collect();
     if let Some(certificate) = &guarded.certificate {
         trust::write(dir, certificate, trust::host_roots().iter().cloned())?;

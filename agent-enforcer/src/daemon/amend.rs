@@ -126,7 +126,9 @@ impl Service {
 
     pub(super) fn apply(&self, state: &State, guards: &[std::sync::Arc<Guard>], why: &str) -> Result<()> {
         let changes = guards.iter().map(|guard| guard.change(&self.engine, None, state.amendments(guard), why).map_err(|error| format!("run {}: {error}", guard.run_id())));
-        changes.fold(Ok(()), |all, one| all.and(one.map(drop)))
+        let applied = changes.fold(Ok(()), |all, one| all.and(one.map(drop)));
+        self.engine.flush();
+        applied
     }
 }
 

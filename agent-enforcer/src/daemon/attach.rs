@@ -8,9 +8,11 @@ use std::{
 use super::{Result, Service, State, exposure};
 use crate::{
     control::{Attachment, Guarded},
+    gateway::trust,
     guard::{Ending, Guard, Origin, Spec, new_run_id},
     kernel::{self, Kernel, cgroup::Cgroup, netns::Netns},
     resolver::{Source, SystemFile},
+    sys::identity,
     text::plural,
 };
 
@@ -23,6 +25,9 @@ const ORDINARY_SOCKETS: &[&str] = &[
     "/run/systemd/userdb/io.systemd.DynamicUser",
     "/run/systemd/userdb/io.systemd.Multiplexer",
 ];
+
+/// A folder for each guard that was attached late and has inspected grants.
+const TRUST_DIRS: &str = "/run/agent-enforcer-trust";
 
 impl Service {
     pub(super) fn attach(&self, attachment: Attachment) -> Result<Guarded> {
@@ -57,7 +62,7 @@ impl Service {
             let list: String = findings.ways_out.iter().map(|way| format!("\n  - {way}")).collect();
             return Err(format!("the workload in {cgroup} could get round its guard:{list}\nChange that, or pass --force to guard it as far as it can be"));
         }
-        let warnings = [findings.ways_out, findings.doubts].concat();
+        let mut warnings = [findings.ways_out, findings.doubts].concat();
         let gap = (!running.is_empty()).then(|| format!("attached late, to {}; what left before is not in this log", plural(running.len() as u64, "running task")));
         let detail = Some(gap.into_iter().chain(warnings.iter().cloned()).collect::<Vec<_>>().join("; ")).filter(|detail| !detail.is_empty());
         let unix_sockets = container.is_none().then(|| ORDINARY_SOCKETS.iter().map(PathBuf::from).chain(share_sockets).collect());
@@ -68,7 +73,23 @@ impl Service {
         let run_id = run_id.unwrap_or_else(new_run_id);
         let amendments = state.ledger.amendments(&agent, &run_id);
         let spec = Spec { cgroup: cgroup.name().into(), run_id, bundle, origin, log: None, resolver, network_of, unix_sockets, max_pins: None, program: None, detail };
-        Ok((self.engine.add(spec, amendments)?, warnings))
+        let guard = self.engine.add(spec, amendments)?;
+        if let Some(certificate) = guard.certificate()?.filter(|_| is_late) {
+            // Nobody can change a running process's environment.
+            let dir = Path::new(TRUST_DIRS).join(guard.id.0.to_string());
+            warnings.push(match trust::write(&dir, &certificate, trust::host_roots().iter().cloned()) {
+                Ok(()) => format!("inspected grants work only once the workload trusts {}", dir.join(trust::BUNDLE).display()),
+                Err(error) => format!("inspected grants will not work, since {} cannot be written: {error}", dir.display()),
+            });
+        }
+        Ok((guard, warnings))
+    }
+
+    /// Removes the certificates of guards that have ended.
+    pub(super) fn prune_trust(&self) {
+        let has_guard = |name: &str| name.parse().is_ok_and(|id| self.engine.guard(agent_enforcer_common::GuardId(id)).is_some());
+        let dirs = std::fs::read_dir(TRUST_DIRS).into_iter().flatten().flatten();
+        dirs.filter(|dir| !dir.file_name().to_str().is_some_and(has_guard)).for_each(|dir| drop(std::fs::remove_dir_all(dir.path())));
     }
 
     pub(super) fn detach(&self, path: &Path) -> Result<Option<String>> {
@@ -106,15 +127,9 @@ impl Service {
         let host = if Netns::of_process(pid).is_ok_and(|netns| netns.is_own()) { self.host_resolver() } else { Source::host(None) };
         let root = PathBuf::from(format!("/proc/{pid}/root"));
         let theirs = |ours: SystemFile, path: &str| match super::oci::open_in(&root, Path::new(path)) {
-            Ok(file) if same_file(&file, path) => ours,
+            Ok(file) if identity(file.metadata()) == identity(std::fs::metadata(path)) => ours,
             file => SystemFile::Fixed(file.and_then(super::oci::read_small).unwrap_or_default()),
         };
         Source { resolv_conf: theirs(host.resolv_conf.clone(), "/etc/resolv.conf"), hosts: theirs(host.hosts.clone(), "/etc/hosts"), ..host }
     }
-}
-
-fn same_file(file: &std::fs::File, path: &str) -> bool {
-    use std::os::unix::fs::MetadataExt;
-    let identity = |found: std::fs::Metadata| (found.dev(), found.ino());
-    file.metadata().map(identity).is_ok_and(|theirs| std::fs::metadata(path).map(identity).is_ok_and(|ours| ours == theirs))
 }

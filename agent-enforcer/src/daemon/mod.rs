@@ -109,6 +109,7 @@ impl Service {
                 Err(error) => reloaded.problems.push(format!("run {} keeps its last contract: {error}", guard.run_id())),
             }
         }
+        self.engine.flush();
         state.patterns.forget_failures();
         self.follow_patterns(state, None);
         reloaded.problems.extend(state.problems(&self.engine));

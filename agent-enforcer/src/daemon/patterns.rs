@@ -60,6 +60,7 @@ impl Service {
                 let state = &mut *self.state.lock();
                 self.follow_patterns(state, Some(&watcher));
                 self.prune_ledger(state);
+                self.prune_trust();
             }
             self.rehome();
             alive(&self);

@@ -56,8 +56,10 @@ fn files(authority: &str, roots: impl IntoIterator<Item = CertificateDer<'static
 
 /// Writes both files for anyone to read.
 pub fn write(dir: &Path, authority: &str, roots: impl IntoIterator<Item = CertificateDer<'static>>) -> io::Result<()> {
+    let missing: Vec<_> = dir.ancestors().filter(|dir| dir.file_name().is_some()).take_while(|dir| !dir.exists()).collect();
     fs::create_dir_all(dir)?;
-    fs::set_permissions(dir, fs::Permissions::from_mode(0o755))?;
+    // Whatever the umask is.
+    missing.into_iter().chain([dir]).try_for_each(|dir| fs::set_permissions(dir, fs::Permissions::from_mode(0o755)))?;
     files(authority, roots).into_iter().try_for_each(|(name, contents)| {
         fs::write(dir.join(name), contents)?;
         fs::set_permissions(dir.join(name), fs::Permissions::from_mode(0o644))

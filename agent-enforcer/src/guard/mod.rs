@@ -142,7 +142,11 @@ impl Engine {
         });
         drop(setup);
         match raised {
-            Ok(()) => Ok(guard),
+            Ok(()) => {
+                // The run's first records precede its workload. A log that is behind is reported by the scribe.
+                let _ = guard.account.flush();
+                Ok(guard)
+            }
             Err(error) => {
                 self.abandon(&guard, &error);
                 Err(error)

@@ -43,15 +43,15 @@ pub(super) fn hosts(contracts: &[&Contract]) -> Vec<(HostPattern, Host)> {
 
 /// The first address of `range` that lies in none of the ranges inside it.
 fn outside_narrower(range: IpNet, all: &BTreeSet<IpNet>) -> Option<IpAddr> {
-    let mut candidate = range.network();
+    // "Any address" is judged as loopback.
+    let mut candidate = if range.network().is_unspecified() { after(range.network())? } else { range.network() };
     for inner in all.range(range..).skip(1).take_while(|inner| range.contains(*inner)) {
         if inner.network() > candidate {
             break;
         }
         candidate = candidate.max(after(inner.broadcast())?);
     }
-    // "Any address" is judged as loopback.
-    (judged(candidate) == candidate).then_some(candidate).or_else(|| after(candidate)).filter(|address| range.contains(address))
+    Some(candidate).filter(|&address| range.contains(&address) && judged(address) == address)
 }
 
 fn after(address: IpAddr) -> Option<IpAddr> {

@@ -38,7 +38,7 @@ fn halves(word: u64) -> [u32; 2] {
     bytemuck::cast(word)
 }
 
-fn number(fd: impl AsFd) -> u32 {
+fn number(fd: &impl AsFd) -> u32 {
     fd.as_fd().as_raw_fd() as u32
 }
 
@@ -202,18 +202,18 @@ impl<T: Words> Drop for Shared<T> {
 pub fn attach(cgroup: impl AsFd, program: impl AsFd, kind: u32, old: Option<BorrowedFd<'_>>) -> io::Result<()> {
     let flags = F_ALLOW_MULTI | old.map_or(0, |_| F_REPLACE);
     // SAFETY: the command takes no address.
-    unsafe { bpf(PROG_ATTACH, &mut [pair(number(cgroup), number(program)), pair(kind, flags), pair(old.map_or(0, number), 0), 0, 0, 0, 0, 0]) }.map(drop)
+    unsafe { bpf(PROG_ATTACH, &mut [pair(number(&cgroup), number(&program)), pair(kind, flags), pair(old.as_ref().map_or(0, number), 0), 0, 0, 0, 0, 0]) }.map(drop)
 }
 
 pub fn detach(cgroup: impl AsFd, program: impl AsFd, kind: u32) -> io::Result<()> {
     // SAFETY: the command takes no address.
-    unsafe { bpf(PROG_DETACH, &mut [pair(number(cgroup), number(program)), pair(kind, 0), 0, 0, 0, 0, 0, 0]) }.map(drop)
+    unsafe { bpf(PROG_DETACH, &mut [pair(number(&cgroup), number(&program)), pair(kind, 0), 0, 0, 0, 0, 0, 0]) }.map(drop)
 }
 
 /// The programs of one attach type on a cgroup, by name; with `inherited`, its ancestors' too.
 pub fn attached(cgroup: impl AsFd, kind: u32, inherited: bool) -> io::Result<Vec<(String, OwnedFd)>> {
     let mut ids = [0_u32; 256];
-    let mut attr = [pair(number(cgroup), kind), pair(inherited.into(), 0), ids.as_mut_ptr() as u64, pair(ids.len() as u32, 0), 0, 0, 0, 0];
+    let mut attr = [pair(number(&cgroup), kind), pair(inherited.into(), 0), ids.as_mut_ptr() as u64, pair(ids.len() as u32, 0), 0, 0, 0, 0];
     // SAFETY: the array holds as many ids as the count says.
     unsafe { bpf(PROG_QUERY, &mut attr) }?;
     let mut programs = Vec::new();

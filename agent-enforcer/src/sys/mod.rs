@@ -19,3 +19,9 @@ pub fn random<const N: usize>() -> std::io::Result<[u8; N]> {
     rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))?;
     Ok(bytes)
 }
+
+/// What tells one file from every other, whatever its name.
+pub fn identity(file: std::io::Result<std::fs::Metadata>) -> Option<(u64, u64)> {
+    use std::os::unix::fs::MetadataExt;
+    file.ok().map(|file| (file.dev(), file.ino()))
+}

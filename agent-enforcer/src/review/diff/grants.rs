@@ -18,6 +18,7 @@ pub(super) fn gain(way: &Way<'_>, others: &[Way<'_>], words: Words) -> Option<St
     let methods: Vec<Option<Method>> = methods_of(way).map_or(vec![None], |methods| methods.into_iter().map(Some).collect());
     let name = |method: &Option<Method>| match method {
         Some(method) => method.to_string(),
+        None if way.destination.scheme.is_web() && !others.is_empty() => "every other method".into(),
         None if way.destination.scheme.is_web() => "every method".into(),
         None => "any bytes".into(),
     };

@@ -1,0 +1,73 @@
+//! A flood of denials, and a host full of guards.
+
+use std::{
+    io::BufRead,
+    time::{Duration, Instant},
+};
+
+use lab::{Daemon, LOG, Lab, daemon, enforcer, granting};
+
+use crate::{
+    Place,
+    direct::sink_contract,
+    load::{self, UPSTREAM},
+    table::{compare, quantile, single, time},
+};
+
+/// Connect time as a multiple of an unguarded one, taken in turns.
+fn connect_ratio(place: &Place, rounds: usize) -> f64 {
+    let bare = Place::unguarded();
+    quantile((0..rounds).map(|_| place.load(&["connects", "5000"]) / bare.load(&["connects", "5000"])).collect(), 0.5)
+}
+
+pub fn flood(_: &Lab) {
+    load::start_servers();
+    daemon::contract("agent", &sink_contract(10));
+    let _daemon = Daemon::start(&["--rotate-size", "4GiB"]);
+    let (noisy, quiet) = (Place::guarded("agent"), Place::guarded("agent"));
+    let start = Instant::now();
+    noisy.load(&["flood", "1000000", "250000"]);
+    // Detaching writes out whatever is left.
+    drop(noisy);
+    let seconds = start.elapsed().as_secs_f64();
+    let written = std::io::BufReader::new(std::fs::File::open(LOG).unwrap()).lines().filter(|line| line.as_ref().unwrap().contains("\"verdict\":\"deny\"")).count() as f64;
+    single("1,000,000 distinct denials, offered at 250,000/s", "written", written / seconds, "/s");
+    single("", "lost", 1e6 - written, "");
+    let noisy = Place::guarded("agent");
+    single("Another guard's connect, over unguarded", "at rest", connect_ratio(&quiet, 9), "times");
+    std::thread::scope(|scope| {
+        scope.spawn(|| noisy.load(&["flood", "800000", "200000"]));
+        single("", "during a flood", connect_ratio(&quiet, 9), "times");
+    });
+}
+
+pub fn guards(_: &Lab) {
+    const GUARDS: usize = 1000;
+    const PINS_EACH: usize = 1000;
+    load::start_servers();
+    daemon::contract("agent", &(sink_contract(99) + &granting(&["*.example.com"])));
+    let service = Daemon::start(&["--resolver", UPSTREAM, "--rotate-keep", "1"]);
+    let resident = |field| (std::thread::sleep(Duration::from_secs(2)), service.field(field).parse::<f64>().unwrap()).1;
+    let status = |name| compare("`status`", "ms", 5, &[(name, &|| time(&mut enforcer(&["status"]), &[0]))]);
+    single("Daemon's memory", "idle, with its code", (resident("RssAnon") + code_kb(&service)) / 1e3, "MB");
+    let (idle, mut places) = (resident("RssAnon"), vec![Place::guarded("agent")]);
+    let alone = connect_ratio(&places[0], 15);
+    let start = Instant::now();
+    places.extend((1..GUARDS).map(|_| Place::guarded("agent")));
+    let (attaching, guarded) = (start.elapsed(), resident("RssAnon"));
+    single("", "for each of 1,000 guards of 100 rules", (guarded - idle) / GUARDS as f64, "kB");
+    places.iter().for_each(|place| _ = place.load(&["names", &PINS_EACH.to_string()]));
+    single("", "for each of 1,000,000 pins", (resident("RssAnon") - guarded) * 1024.0 / (GUARDS * PINS_EACH) as f64, "bytes");
+    single("Connect, over unguarded", "one guard", alone, "times");
+    single("", "1,000 guards, 100,000 rules, 1,000,000 pins", connect_ratio(&places[0], 15), "times");
+    single("`attach`", "mean of 1,000", attaching.as_secs_f64() * 1e3 / GUARDS as f64, "ms");
+    status("1,000 guards");
+    places.truncate(1);
+    status("one guard");
+}
+
+/// Resident pages of files on disk, which leaves the ring out.
+fn code_kb(service: &Daemon) -> f64 {
+    let script = format!("awk '/^[0-9a-f]+-/ {{ file = $6 ~ /^\\// }} /^Rss:/ && file {{ sum += $2 }} END {{ print sum }}' /proc/{}/smaps", service.pid());
+    lab::sh(script).ok().trim().parse().unwrap()
+}

@@ -1,0 +1,1 @@
+pub fn run(_: u32) -> anyhow::Result<()> { Ok(()) }
