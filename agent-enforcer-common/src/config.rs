@@ -84,6 +84,8 @@ impl Config {
     pub const OWN_UNIX_ONLY: u64 = 1 << 4;
     /// The contract has `max_bytes_out`.
     pub const COUNTS_BYTES: u64 = 1 << 5;
+    /// The engine has no other guard, so this one may fill the whole ring.
+    pub const ALONE: u64 = 1 << 6;
 
     #[inline(always)]
     pub const fn has(&self, flag: u64) -> bool {

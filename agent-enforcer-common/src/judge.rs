@@ -33,13 +33,25 @@ pub fn open(tables: &impl Tables, config: &Config, to: &Endpoint, slot: &mut Slo
 
 /// Judges a datagram. Between a socket and a peer that `is_open` already, a lapsed pin still counts.
 #[inline(always)]
-pub fn datagram(tables: &impl Tables, config: &Config, to: &Endpoint, is_open: bool, slot: &mut Slot) -> Result<(), Reason> {
+pub fn datagram(
+    tables: &impl Tables,
+    config: &Config,
+    to: &Endpoint,
+    is_open: bool,
+    slot: &mut Slot,
+) -> Result<(), Reason> {
     tables.by_address(config, to, if is_open { 0 } else { boot_secs(tables) }, slot)
 }
 
 /// Judges the name in a ClientHello sent to `to`.
 #[inline(always)]
-pub fn hello(tables: &impl Tables, config: &Config, to: &Endpoint, name: NameId, slot: &mut Slot) -> Result<(), Reason> {
+pub fn hello(
+    tables: &impl Tables,
+    config: &Config,
+    to: &Endpoint,
+    name: NameId,
+    slot: &mut Slot,
+) -> Result<(), Reason> {
     if !by_name(tables, config, to, name, slot) {
         return Err(Reason::NameMismatch);
     }
@@ -118,7 +130,13 @@ pub fn boot_secs(tables: &impl Tables) -> u32 {
 
 /// Pins that lapse before `now` (seconds since boot) do not count.
 #[inline(always)]
-pub fn by_address(tables: &impl Tables, config: &Config, to: &Endpoint, now: u32, slot: &mut Slot) -> Result<(), Reason> {
+pub fn by_address(
+    tables: &impl Tables,
+    config: &Config,
+    to: &Endpoint,
+    now: u32,
+    slot: &mut Slot,
+) -> Result<(), Reason> {
     *slot = Slot::CLOSED;
     if config.has(Config::REVOKED) {
         return Err(Reason::Revoked);
@@ -167,7 +185,8 @@ fn by_name(tables: &impl Tables, config: &Config, to: &Endpoint, name: NameId, s
 #[inline(always)]
 fn literal(tables: &impl Tables, config: &Config, mut class: u32, protocol: u8, port: u16, slot: &mut Slot) {
     for _ in 0..MAX_NESTING {
-        if !tables.port(&PortKey::new(config.generation, class, protocol, port, 16), slot) || slot.lane != Lane::Closed {
+        if !tables.port(&PortKey::new(config.generation, class, protocol, port, 16), slot) || slot.lane != Lane::Closed
+        {
             return;
         }
         class = slot.meter;

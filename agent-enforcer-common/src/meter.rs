@@ -134,7 +134,8 @@ impl Counters {
     pub fn reset(&self) {
         let Self { serial: _, connections, bytes_out, names, requests, cost, .. } = self;
         [connections, bytes_out, names, requests, cost].into_iter().for_each(Meter::reset);
-        let accounts = [&self.produced, &self.consumed, &self.noted, &self.settled, &self.lost, &self.reported, &self.in_flight];
+        let accounts =
+            [&self.produced, &self.consumed, &self.noted, &self.settled, &self.lost, &self.reported, &self.in_flight];
         let sums = [&self.allowed, &self.denied, &self.unexpected, &self.sent, &self.received, &self.spent];
         accounts.into_iter().chain(sums).for_each(|counter| counter.set(0));
     }

@@ -30,14 +30,18 @@ impl<const V6: bool> Call<V6> {
         unsafe { (*self.0).__bindgen_anon_1.sk }
     }
 
-
     #[inline(always)]
     pub fn endpoint(self) -> Endpoint {
         // SAFETY: the context is valid while the program runs.
         unsafe {
             let addr = if V6 {
                 let words = (&raw const (*self.0).user_ip6).cast::<u32>();
-                Addr([words.read_volatile(), words.add(1).read_volatile(), words.add(2).read_volatile(), words.add(3).read_volatile()])
+                Addr([
+                    words.read_volatile(),
+                    words.add(1).read_volatile(),
+                    words.add(2).read_volatile(),
+                    words.add(3).read_volatile(),
+                ])
             } else {
                 Addr::v4((&raw const (*self.0).user_ip4).read_volatile())
             };

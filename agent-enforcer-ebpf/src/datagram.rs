@@ -3,7 +3,11 @@
 
 use core::ffi::c_void;
 
-use agent_enforcer_common::{Config, Endpoint, EventKind, Lane, Reason, Role, Slot, Socket, Talk, judge::{self, Tables}, protocol};
+use agent_enforcer_common::{
+    Config, Endpoint, EventKind, Lane, Reason, Role, Slot, Socket, Talk,
+    judge::{self, Tables},
+    protocol,
+};
 use aya_ebpf::helpers::bpf_get_socket_cookie;
 
 use crate::{
@@ -95,12 +99,14 @@ fn admit(buffer: Buffer, config: &Config, socket: &mut Socket, packet: &Packet, 
     {
         return true;
     }
-    let is_open = if single { socket.generation != 0 || socket.adopted } else { has_talked(buffer.raw(), &peer, false) };
+    let is_open =
+        if single { socket.generation != 0 || socket.adopted } else { has_talked(buffer.raw(), &peer, false) };
     let mut verdict = judge::datagram(&Kernel, config, &peer, is_open, slot);
     if verdict.is_ok() && !is_open {
         verdict = budget::take_connection(config);
     }
-    let what = What::judged(config, if is_open || verdict.is_err() { EventKind::Packet } else { EventKind::Connect }, verdict);
+    let what =
+        What::judged(config, if is_open || verdict.is_err() { EventKind::Packet } else { EventKind::Connect }, verdict);
     if verdict.is_err() || !is_open {
         report(config, socket, &peer, slot, what);
     }
@@ -128,10 +134,10 @@ pub fn may_arrive(buffer: Buffer, config: &Config, socket: &mut Socket, packet: 
         }
     }
     let mut slot = Slot::CLOSED;
-    let wrote_to_it = (socket.role == Role::Direct && socket.peer == *from)
-        || has_talked(buffer.raw(), from, false);
+    let wrote_to_it = (socket.role == Role::Direct && socket.peer == *from) || has_talked(buffer.raw(), from, false);
     if wrote_to_it {
-        return What::judged(config, EventKind::Packet, judge::datagram(&Kernel, config, from, true, &mut slot)).passes();
+        return What::judged(config, EventKind::Packet, judge::datagram(&Kernel, config, from, true, &mut slot))
+            .passes();
     }
     let peer = Endpoint::new(from.addr, packet.to.port, protocol::UDP);
     let what = What::judged(config, EventKind::Packet, Kernel.by_peer(config, &peer, &mut slot));

@@ -3,8 +3,10 @@
 use core::{ffi::c_void, ptr};
 
 use agent_enforcer_common::{
-    Config, Counters, Endpoint, Reason, Flow, FlowKey, GuardId, MAX_GUARDS, Meter, PinKey, PortKey, Range, RangeKey, SharedSocket, Slot,
-    Socket, Talk, hello::Reader, judge::{self, Tables},
+    Config, Counters, Endpoint, Flow, FlowKey, GuardId, MAX_GUARDS, Meter, PinKey, PortKey, Range, RangeKey, Reason,
+    SharedSocket, Slot, Socket, Talk,
+    hello::Reader,
+    judge::{self, Tables},
 };
 use aya_ebpf::{
     bindings::{
@@ -12,7 +14,9 @@ use aya_ebpf::{
         bpf_map_type::{BPF_MAP_TYPE_CGROUP_STORAGE_DEPRECATED, BPF_MAP_TYPE_SK_STORAGE},
     },
     btf_maps::{Array, HashMap, LpmTrie, LruHashMap, RingBuf},
-    helpers::{bpf_get_local_storage, bpf_ktime_get_boot_ns, bpf_ktime_get_tai_ns, bpf_map_lookup_elem, bpf_sk_storage_get},
+    helpers::{
+        bpf_get_local_storage, bpf_ktime_get_boot_ns, bpf_ktime_get_tai_ns, bpf_map_lookup_elem, bpf_sk_storage_get,
+    },
     macros::btf_map,
 };
 
@@ -33,7 +37,13 @@ unsafe impl<K, V, const TYPE: usize, const FLAGS: usize> Sync for Storage<K, V, 
 
 impl<K, V, const TYPE: usize, const FLAGS: usize> Storage<K, V, TYPE, FLAGS> {
     const fn new() -> Self {
-        Self { r#type: ptr::null(), key: ptr::null(), value: ptr::null(), max_entries: ptr::null(), map_flags: ptr::null() }
+        Self {
+            r#type: ptr::null(),
+            key: ptr::null(),
+            value: ptr::null(),
+            max_entries: ptr::null(),
+            map_flags: ptr::null(),
+        }
     }
 }
 

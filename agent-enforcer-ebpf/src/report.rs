@@ -14,7 +14,10 @@ use aya_ebpf::{
     },
 };
 
-use crate::{global::global, maps::{EVENTS, Kernel, counters, raw}};
+use crate::{
+    global::global,
+    maps::{EVENTS, Kernel, counters, raw},
+};
 
 /// User space polls the ring, so most events cost no wake-up. A guard wakes it once in this many.
 const WAKE_EVERY: u64 = 1024;
@@ -50,9 +53,7 @@ impl What {
     pub fn judged(config: &Config, kind: EventKind, verdict: Result<(), Reason>) -> Self {
         match verdict {
             Ok(()) => Self::allowed(kind),
-            Err(reason) if config.excuses(reason) => {
-                Self { verdict: Verdict::WouldDeny, ..Self::denied(kind, reason) }
-            }
+            Err(reason) if config.excuses(reason) => Self { verdict: Verdict::WouldDeny, ..Self::denied(kind, reason) },
             Err(reason) => Self::denied(kind, reason),
         }
     }
@@ -169,7 +170,8 @@ fn emit<T>(config: &Config, what: What, write: impl FnOnce(&mut T)) {
         let half = bpf_ringbuf_query(ring, BPF_RB_RING_SIZE.into()) / 2;
         let share = half / (u64::from(MAX_GUARDS) * 128);
         let unread = counters.produced.get().wrapping_sub(counters.consumed.get());
-        let has_room = unread < share || bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA.into()) < half;
+        let has_room =
+            config.has(Config::ALONE) || unread < share || bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA.into()) < half;
         let entry = if has_room { bpf_ringbuf_reserve(ring, size_of::<T>() as u64, 0) } else { core::ptr::null_mut() };
         if entry.is_null() {
             counters.lost.add(1);

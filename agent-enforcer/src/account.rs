@@ -148,7 +148,12 @@ impl InMemory {
             meter.limit.set(grant.max_bytes_out?);
             Some((grant.ticket.id.clone(), meter))
         };
-        Self { counters, own: contract.grants.iter().filter_map(meter).collect(), start: Instant::now(), per: contract.budget.per }
+        Self {
+            counters,
+            own: contract.grants.iter().filter_map(meter).collect(),
+            start: Instant::now(),
+            per: contract.budget.per,
+        }
     }
 }
 

@@ -2,18 +2,18 @@
 
 pub mod account;
 pub mod audit;
-pub mod gateway;
-pub mod guard;
-pub mod resolver;
+pub mod cli;
 pub mod contract;
 pub mod control;
 pub mod daemon;
 pub mod drift;
+pub mod gateway;
+pub mod guard;
 pub mod kernel;
 pub mod launch;
-pub mod cli;
 pub mod policy;
+mod race;
+pub mod resolver;
 pub mod review;
 mod sys;
 pub mod text;
-mod race;

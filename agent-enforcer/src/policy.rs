@@ -28,7 +28,11 @@ impl Policy {
     }
 
     pub fn in_force(&self) -> Result<&Contract, Refusal<'static>> {
-        if self.revoked { Err(Refusal::new(Reason::Revoked, "all traffic of this run is revoked".into())) } else { Ok(&self.contract) }
+        if self.revoked {
+            Err(Refusal::new(Reason::Revoked, "all traffic of this run is revoked".into()))
+        } else {
+            Ok(&self.contract)
+        }
     }
 }
 

@@ -44,7 +44,11 @@ fn escape_json(out: &mut Vec<u8>, start: usize) {
         return;
     }
     for c in String::from_utf8_lossy(&out.split_off(start)).chars() {
-        if c > ' ' && is_unsafe(c) { out.extend(format!("\\u{:04x}", c as u32).bytes()) } else { out.extend(c.encode_utf8(&mut [0; 4]).bytes()) }
+        if c > ' ' && is_unsafe(c) {
+            out.extend(format!("\\u{:04x}", c as u32).bytes())
+        } else {
+            out.extend(c.encode_utf8(&mut [0; 4]).bytes())
+        }
     }
 }
 

@@ -10,8 +10,11 @@ use crate::{
 };
 
 /// The name, the path, and further arguments of wrk.
-pub const LOADS: [(&str, &str, &[&str]); 3] =
-    [("keep-alive requests", "", &["-c32"]), ("1 MiB responses", "large", &["-c4"]), ("new TLS connections", "", &["-c8", "-H", "Connection: close"])];
+pub const LOADS: [(&str, &str, &[&str]); 3] = [
+    ("keep-alive requests", "", &["-c32"]),
+    ("1 MiB responses", "large", &["-c4"]),
+    ("new TLS connections", "", &["-c8", "-H", "Connection: close"]),
+];
 
 pub fn sink_contract(count: usize) -> String {
     rules(count - 1).0 + &granting(&[&format!("tcp://{API}:{}", load::SINK_PORT)])
@@ -22,7 +25,8 @@ pub fn connects(_: &Lab) {
     daemon::contract("small", &sink_contract(10));
     daemon::contract("large", &sink_contract(100_000));
     let _daemon = Daemon::start(&[]);
-    let [bare, small, large] = [Place::unguarded(), Place::guarded("small"), Place::guarded("large")].map(|place| move || place.load(&["connects", "5000"]));
+    let [bare, small, large] = [Place::unguarded(), Place::guarded("small"), Place::guarded("large")]
+        .map(|place| move || place.load(&["connects", "5000"]));
     compare("TCP connect", "µs", 21, &[("unguarded", &bare), ("10 rules", &small), ("100,000 rules", &large)]);
 }
 
@@ -40,7 +44,11 @@ pub fn web(lab: &Lab) {
             &format!("Direct: {name}"),
             "/s",
             15,
-            &[("unguarded", &|| rate(&bare, "api.example.com")), ("guarded", &|| rate(&guarded, "api.example.com")), ("HAProxy checking SNI", &|| rate(&bare, "proxy.example.com:9443"))],
+            &[
+                ("unguarded", &|| rate(&bare, "api.example.com")),
+                ("guarded", &|| rate(&guarded, "api.example.com")),
+                ("HAProxy checking SNI", &|| rate(&bare, "proxy.example.com:9443")),
+            ],
         );
     }
 }
@@ -53,7 +61,9 @@ pub fn nginx(lab: &Lab) -> Background {
 /// It listens on port 9443 of proxy.example.com, with a thread for each core.
 pub fn haproxy(section: &str) -> Background {
     write("/etc/hosts", "127.0.0.1 localhost proxy.example.com\n");
-    let config = format!("global\nmaxconn 4000\nlisten proxy\ntimeout connect 5s\ntimeout client 30s\ntimeout server 30s\n{section}\n");
+    let config = format!(
+        "global\nmaxconn 4000\nlisten proxy\ntimeout connect 5s\ntimeout client 30s\ntimeout server 30s\n{section}\n"
+    );
     listening(Command::new("haproxy").args(["-db", "-q", "-f"]).arg(write(format!("{DIR}/haproxy.cfg"), config)), 9443)
 }
 
@@ -66,6 +76,9 @@ pub fn listening(command: &mut Command, port: u16) -> Background {
 /// Successful requests a second.
 pub fn wrk(mut prefix: Command, host: &str, path: &str, options: &[&str]) -> f64 {
     let output = lab::ran(prefix.args(["wrk", "-t1", "-d1s"]).args(options).arg(format!("https://{host}/{path}"))).ok();
-    assert!(!output.contains("Non-2xx") && (!output.contains("Socket errors") || output.contains("connect 0,")), "{output}");
+    assert!(
+        !output.contains("Non-2xx") && (!output.contains("Socket errors") || output.contains("connect 0,")),
+        "{output}"
+    );
     number_after(&output, "Requests/sec:")
 }

@@ -23,7 +23,12 @@ s.sendall(b'GET /?events=100&gap=3 HTTP/1.1\\r\\nHost: api.example.com\\r\\n\\r\
 lines = (line for line in s.makefile('rb') if line.startswith(b'data:'))
 sorted(-(int(next(lines)[6:]) - time.time_ns()) for _ in range(100))[50] / 1000";
     let delay = |mut probe: Probe| probe.ask(code).as_f64().unwrap();
-    compare("Age of a streamed event", "µs", 5, &[("unguarded", &|| delay(Probe::in_cgroup("unguarded"))), ("gateway", &|| delay(lab.guard(&contract(), &[])))]);
+    compare(
+        "Age of a streamed event",
+        "µs",
+        5,
+        &[("unguarded", &|| delay(Probe::in_cgroup("unguarded"))), ("gateway", &|| delay(lab.guard(&contract(), &[])))],
+    );
 }
 
 pub fn web(lab: &Lab) {
@@ -56,7 +61,13 @@ server origin {API}:443 ssl sni str(api.example.com) verify required ca-file /et
     std::fs::File::create(format!("{WWW}/huge")).unwrap().set_len(4 << 30).unwrap();
     let resident = || service.field("RssAnon").parse::<f64>().unwrap() / 1e3;
     let (before, mut most) = (resident(), 0_f64);
-    let mut download = Background::start(&mut guarded.command(&["curl", "-fsk", "--http1.1", "-o/dev/null", "https://api.example.com/huge"]));
+    let mut download = Background::start(&mut guarded.command(&[
+        "curl",
+        "-fsk",
+        "--http1.1",
+        "-o/dev/null",
+        "https://api.example.com/huge",
+    ]));
     while download.0.try_wait().unwrap().map(|status| assert!(status.success())).is_none() {
         most = most.max(resident());
         std::thread::sleep(Duration::from_millis(50));

@@ -64,7 +64,12 @@ fn names(count: u32) -> f64 {
     for at in 0..count + 32 {
         if at < count {
             let label = format!("\x08{:08x}", fastrand::u32(..));
-            socket.send(&[b"\0\x01\x01\0\0\x01\0\0\0\0\0\0", label.as_bytes(), b"\x07example\x03com\0\0\x01\0\x01"].concat()).unwrap();
+            socket
+                .send(
+                    &[b"\0\x01\x01\0\0\x01\0\0\0\0\0\0", label.as_bytes(), b"\x07example\x03com\0\0\x01\0\x01"]
+                        .concat(),
+                )
+                .unwrap();
         }
         if at >= 32 {
             socket.recv(&mut reply).unwrap();
@@ -77,12 +82,15 @@ fn names(count: u32) -> f64 {
 pub fn start_servers() {
     static STARTED: Once = Once::new();
     STARTED.call_once(|| {
-        let (sink, upstream) = in_world(|| (TcpListener::bind((API, SINK_PORT)).unwrap(), UdpSocket::bind((UPSTREAM, 53)).unwrap()));
+        let (sink, upstream) =
+            in_world(|| (TcpListener::bind((API, SINK_PORT)).unwrap(), UdpSocket::bind((UPSTREAM, 53)).unwrap()));
         rustix::net::listen(&sink, 4096).unwrap();
         std::thread::spawn(move || sink.incoming().for_each(drop));
         serve_udp(upstream, |packet| {
             let end = 12 + packet[12..].iter().position(|&byte| byte == 0).unwrap() + 5;
-            let hash = packet[12..end].iter().fold(0_u32, |hash, byte| (hash ^ u32::from(byte.to_ascii_lowercase())).wrapping_mul(0x0100_0193));
+            let hash = packet[12..end]
+                .iter()
+                .fold(0_u32, |hash, byte| (hash ^ u32::from(byte.to_ascii_lowercase())).wrapping_mul(0x0100_0193));
             packet.truncate(end);
             packet[2..12].copy_from_slice(&[0x81, 0x80, 0, 1, 0, 1, 0, 0, 0, 0]);
             packet.extend([0xc0, 12, 0, 1, 0, 1, 0, 0, 14, 16, 0, 4, 151, 101, (hash >> 16) as u8, (hash >> 8) as u8]);

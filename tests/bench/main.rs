@@ -39,9 +39,15 @@ fn main() {
     lab.wire.close();
     let seed = std::env::var("LAB_SEED").map_or_else(|_| fastrand::u64(..), |seed| seed.parse().unwrap());
     fastrand::seed(seed);
-    println!("Linux {}, {} cores, LAB_SEED={seed}\n", lab::sh("uname -r").ok().trim(), std::thread::available_parallelism().unwrap());
+    println!(
+        "Linux {}, {} cores, LAB_SEED={seed}\n",
+        lab::sh("uname -r").ok().trim(),
+        std::thread::available_parallelism().unwrap()
+    );
     table::header();
-    for (_, group) in GROUPS.iter().filter(|(name, _)| arguments.is_empty() || arguments.iter().any(|filter| name.contains(filter))) {
+    for (_, group) in
+        GROUPS.iter().filter(|(name, _)| arguments.is_empty() || arguments.iter().any(|filter| name.contains(filter)))
+    {
         group(&lab);
         lab::sh(format!("rm -rf {} /var/log/agent-enforcer", daemon::POLICIES)).ok();
     }

@@ -30,7 +30,10 @@ pub fn flood(_: &Lab) {
     // Detaching writes out whatever is left.
     drop(noisy);
     let seconds = start.elapsed().as_secs_f64();
-    let written = std::io::BufReader::new(std::fs::File::open(LOG).unwrap()).lines().filter(|line| line.as_ref().unwrap().contains("\"verdict\":\"deny\"")).count() as f64;
+    let written = std::io::BufReader::new(std::fs::File::open(LOG).unwrap())
+        .lines()
+        .filter(|line| line.as_ref().unwrap().contains("\"verdict\":\"deny\""))
+        .count() as f64;
     single("1,000,000 distinct denials, offered at 250,000/s", "written", written / seconds, "/s");
     single("", "lost", 1e6 - written, "");
     let noisy = Place::guarded("agent");
@@ -57,7 +60,12 @@ pub fn guards(_: &Lab) {
     let (attaching, guarded) = (start.elapsed(), resident("RssAnon"));
     single("", "for each of 1,000 guards of 100 rules", (guarded - idle) / GUARDS as f64, "kB");
     places.iter().for_each(|place| _ = place.load(&["names", &PINS_EACH.to_string()]));
-    single("", "for each of 1,000,000 pins", (resident("RssAnon") - guarded) * 1024.0 / (GUARDS * PINS_EACH) as f64, "bytes");
+    single(
+        "",
+        "for each of 1,000,000 pins",
+        (resident("RssAnon") - guarded) * 1024.0 / (GUARDS * PINS_EACH) as f64,
+        "bytes",
+    );
     single("Connect, over unguarded", "one guard", alone, "times");
     single("", "1,000 guards, 100,000 rules, 1,000,000 pins", connect_ratio(&places[0], 15), "times");
     single("`attach`", "mean of 1,000", attaching.as_secs_f64() * 1e3 / GUARDS as f64, "ms");
@@ -68,6 +76,9 @@ pub fn guards(_: &Lab) {
 
 /// Resident pages of files on disk, which leaves the ring out.
 fn code_kb(service: &Daemon) -> f64 {
-    let script = format!("awk '/^[0-9a-f]+-/ {{ file = $6 ~ /^\\// }} /^Rss:/ && file {{ sum += $2 }} END {{ print sum }}' /proc/{}/smaps", service.pid());
+    let script = format!(
+        "awk '/^[0-9a-f]+-/ {{ file = $6 ~ /^\\// }} /^Rss:/ && file {{ sum += $2 }} END {{ print sum }}' /proc/{}/smaps",
+        service.pid()
+    );
     lab::sh(script).ok().trim().parse().unwrap()
 }

@@ -28,11 +28,22 @@ serve(port=8000), echo(datagrams)";
         control(&["attach", "--agent", "agent", "--cgroup", "/sys/fs/cgroup/service", "--run-id", "late"]).ok();
         probe.expect(&[("ungranted.recv(1)", "ECONNABORTED")]);
         lab.wire.clear();
-        probe.expect(&[("echo(datagrams)", "EPERM"), ("unused.connect((OTHER, 7000))", "EPERM"), ("tcp(OTHER)", "EPERM")]);
+        probe.expect(&[
+            ("echo(datagrams)", "EPERM"),
+            ("unused.connect((OTHER, 7000))", "EPERM"),
+            ("tcp(OTHER)", "EPERM"),
+        ]);
         assert!(lab.wire.take().iter().all(|packet| packet.is_reset));
         probe.expect(&[("get(secure), echo(literal), echo(own), tcp('127.0.0.1', port)", r#"[200,"ok","ok","ok"]"#)]);
-        std::io::Write::write_all(&mut &visitor, b"x").and_then(|()| std::io::Read::read_exact(&mut &visitor, &mut [0])).unwrap();
-        assert!(await_record(json!({ "run_id": "late", "phase": "start" }))["detail"].as_str().unwrap().contains("attached late"));
+        std::io::Write::write_all(&mut &visitor, b"x")
+            .and_then(|()| std::io::Read::read_exact(&mut &visitor, &mut [0]))
+            .unwrap();
+        assert!(
+            await_record(json!({ "run_id": "late", "phase": "start" }))["detail"]
+                .as_str()
+                .unwrap()
+                .contains("attached late")
+        );
 
         // A cgroup made below the guard is under it, and guards do not nest.
         Probe::in_cgroup("service/later").expect(&[("tcp(OTHER)", "EPERM"), ("tcp(PRIVATE)", "ok")]);
@@ -51,17 +62,24 @@ fn attach_refuses_a_workload_that_has_a_way_round() {
     lab::test(|lab| {
         contract("agent", "");
         let _daemon = Daemon::start(&[]);
-        let attach = |cgroup, more: &[&str]| control(&[&["attach", "--agent", "agent", "--cgroup", cgroup], more].concat());
+        let attach =
+            |cgroup, more: &[&str]| control(&[&["attach", "--agent", "agent", "--cgroup", cgroup], more].concat());
         let mut root = Probe::start(Probe::entering("root").args(probe::COMMAND));
         root.ask("frames = socket(AF_PACKET, SOCK_RAW)");
-        attach("root", &[]).fails(1, "CAP_SYS_ADMIN").fails(1, "can move itself to another cgroup").fails(1, "address family 17");
+        attach("root", &[])
+            .fails(1, "CAP_SYS_ADMIN")
+            .fails(1, "can move itself to another cgroup")
+            .fails(1, "address family 17");
         root.expect(&[("tcp(OTHER)", "ok")]);
         // With --force the hooks still hold for all that they can see.
         attach("root", &["--force"]).ok();
         lab.wire.clear();
         let raw = "struct.pack('!BBHIBBH', 0x45, 0, 28, 0, 64, 17, 0) + inet_aton(HOST) + inet_aton(OTHER) + struct.pack('!4H', 9, 7000, 8, 0)";
         root.expect(&[
-            ("socket(AF_INET, SOCK_RAW, IPPROTO_ICMP).sendto(bytes([8, 0, 247, 255, 0, 0, 0, 0]), (OTHER, 0))", "EPERM"),
+            (
+                "socket(AF_INET, SOCK_RAW, IPPROTO_ICMP).sendto(bytes([8, 0, 247, 255, 0, 0, 0, 0]), (OTHER, 0))",
+                "EPERM",
+            ),
             (&format!("socket(AF_INET, SOCK_RAW, IPPROTO_RAW).sendto({raw}, (OTHER, 0))"), "EPERM"),
             ("uring_connect(OTHER, 7000)", "EPERM"),
         ]);
@@ -69,7 +87,8 @@ fn attach_refuses_a_workload_that_has_a_way_round() {
 
         let mut moved = Probe::in_cgroup("before");
         moved.ask("s = connect(OTHER, 7000)");
-        sh(format!("mkdir /sys/fs/cgroup/after; echo {} > /sys/fs/cgroup/after/cgroup.procs", moved.process.0.id())).ok();
+        sh(format!("mkdir /sys/fs/cgroup/after; echo {} > /sys/fs/cgroup/after/cgroup.procs", moved.process.0.id()))
+            .ok();
         attach("after", &[]).fails(1, "made outside the cgroup");
         moved.ask("s.close()");
 
@@ -96,7 +115,14 @@ fn patterns_pick_up_cgroups_and_status_shows_the_kernel() {
         let _daemon = Daemon::start(&[]);
         early.expect(&[("attempt(lambda: tcp(OTHER)), tcp('api.example.com')", r#"["EPERM","ok"]"#)]);
         Probe::in_cgroup("agents/other").expect(&[("tcp(OTHER)", "ok")]);
-        let run_of = |cgroup: &str| status()["guards"].as_array().unwrap().iter().find(|guard| guard["cgroup"] == cgroup).map(|guard| guard["run_id"].clone());
+        let run_of = |cgroup: &str| {
+            status()["guards"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .find(|guard| guard["cgroup"] == cgroup)
+                .map(|guard| guard["run_id"].clone())
+        };
         let first = run_of("/agents/job-1").unwrap();
         early.finish();
         sh("rmdir /sys/fs/cgroup/agents/job-1; mkdir /sys/fs/cgroup/agents/job-1").ok();

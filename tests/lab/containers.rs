@@ -55,7 +55,12 @@ fn runc(name: &str) -> Command {
 #[test]
 fn the_hook_guards_a_container_from_its_first_instruction() {
     lab::test(|lab| {
-        contract("agent", &(granting(&["api.example.com"]) + &grant("tcp://db.internal.example:7000", "private = \"10.20.0.0/16\"") + &grant("other.example.net", "methods = \"GET\"")));
+        contract(
+            "agent",
+            &(granting(&["api.example.com"])
+                + &grant("tcp://db.internal.example:7000", "private = \"10.20.0.0/16\"")
+                + &grant("other.example.net", "methods = \"GET\"")),
+        );
         let daemon = Daemon::start(&[]);
         bundle(lab, |_| {});
         let mut probe = Probe::start(&mut runc("first"));
@@ -63,7 +68,10 @@ fn the_hook_guards_a_container_from_its_first_instruction() {
         lab.wire.assert_silent();
         probe.expect(&[
             ("https('api.example.com'), tcp('db')", r#"[200,"ok"]"#),
-            ("request('https://other.example.net/'), request('https://other.example.net/', 'POST')", r#"[200,"method_blocked"]"#),
+            (
+                "request('https://other.example.net/'), request('https://other.example.net/', 'POST')",
+                r#"[200,"method_blocked"]"#,
+            ),
             ("sh('curl -so /dev/null -w %{http_code} https://other.example.net/')", "200"),
             ("tcp('127.0.0.1', serve())", "ok"),
             // The container may write its resolv.conf, but the guard's upstream stays.
@@ -77,8 +85,13 @@ fn the_hook_guards_a_container_from_its_first_instruction() {
         assert_eq!(lab.dns.asked(), ["api.example.com", "db.internal.example", "other.example.net"]);
         assert_eq!(status()["guards"][0]["run_id"], "first");
         probe.finish().ok();
-        eventually("the guard to end", || lab.log().matching(json!({ "run_id": "first", "phase": "end" })).pop().map(drop));
-        assert_eq!(sh("cmp bundle/rootfs/etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/ca-certificates.crt").status, 0);
+        eventually("the guard to end", || {
+            lab.log().matching(json!({ "run_id": "first", "phase": "end" })).pop().map(drop)
+        });
+        assert_eq!(
+            sh("cmp bundle/rootfs/etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/ca-certificates.crt").status,
+            0
+        );
 
         bundle(lab, |config| config["annotations"] = json!({}));
         Probe::start(&mut runc("plain")).expect(&[("tcp(OTHER)", "ok")]);
@@ -98,16 +111,24 @@ fn a_container_that_cannot_be_guarded_does_not_start() {
         start(&|_| {}).fails(1, "the daemon is not running");
         let _daemon = Daemon::start(&[]);
         start(&|config| config["annotations"]["agent-enforcer.agent"] = "typo".into()).fails(1, "no contract in");
-        start(&|config| config["process"]["capabilities"]["bounding"] = json!(["CAP_NET_ADMIN"])).fails(1, "--cap-drop NET_ADMIN");
-        start(&|config| config["mounts"][3] = json!({ "destination": "/host", "type": "bind", "source": "/run", "options": ["rbind"] })).fails(1, "remove the mount");
+        start(&|config| config["process"]["capabilities"]["bounding"] = json!(["CAP_NET_ADMIN"]))
+            .fails(1, "--cap-drop NET_ADMIN");
+        start(&|config| {
+            config["mounts"][3] =
+                json!({ "destination": "/host", "type": "bind", "source": "/run", "options": ["rbind"] })
+        })
+        .fails(1, "remove the mount");
 
         // The wrapper adds the hook and the environment, and takes NET_RAW away.
-        let wrapped = |name| lab::enforcer(&["oci-runtime", "--", "--root", "/run/wrapped", "run", "--bundle=bundle", name]);
+        let wrapped =
+            |name| lab::enforcer(&["oci-runtime", "--", "--root", "/run/wrapped", "run", "--bundle=bundle", name]);
         bundle(lab, |config| (config["hooks"], config["annotations"]) = (json!({}), json!(null)));
         ran(&mut wrapped("unnamed")).fails(1, "names no agent");
         bundle(lab, |config| {
             config["hooks"] = json!({});
-            ["bounding", "effective", "permitted"].into_iter().for_each(|set| config["process"]["capabilities"][set] = json!(["CAP_NET_RAW"]));
+            ["bounding", "effective", "permitted"]
+                .into_iter()
+                .for_each(|set| config["process"]["capabilities"][set] = json!(["CAP_NET_RAW"]));
         });
         Probe::start(&mut wrapped("wrapped")).expect(&[
             ("attempt(lambda: tcp(OTHER)), request('https://api.example.com/')", r#"["EPERM",200]"#),

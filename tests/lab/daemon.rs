@@ -26,7 +26,8 @@ fn guards_share_neither_grants_nor_dns_nor_room_for_records() {
         one.expect(&[("tcp(OTHER)", "EPERM"), ("resolve('other.example.net')", "EAI_NONAME")]);
         two.expect(&[("tcp(API)", "EPERM")]);
         // Even a grant for all of localhost does not open the other guard's resolver.
-        let ports = sh(format!("ss -Hltn4p | grep pid={}, | grep -o '127.0.0.1:[0-9]*' | cut -d: -f2", daemon.pid())).ok();
+        let ports =
+            sh(format!("ss -Hltn4p | grep pid={}, | grep -o '127.0.0.1:[0-9]*' | cut -d: -f2", daemon.pid())).ok();
         assert_eq!(ports.lines().count(), 2);
         for port in ports.lines() {
             one.expect(&[(&format!("connect('127.0.0.1', {port})"), "EPERM")]);
@@ -43,7 +44,10 @@ fn guards_share_neither_grants_nor_dns_nor_room_for_records() {
         await_record(json!({ "run_id": "second", "address": PRIVATE }));
         status();
         let log = lab.log();
-        let (logged, lost) = (log.attempts(json!({ "run_id": "first", "port": 80 })), log.attempts(json!({ "run_id": "first", "event": "lost" })));
+        let (logged, lost) = (
+            log.attempts(json!({ "run_id": "first", "port": 80 })),
+            log.attempts(json!({ "run_id": "first", "event": "lost" })),
+        );
         assert!(lost > 0 && logged + lost == 200_000, "{logged} logged, {lost} lost");
         log.assert_none(json!({ "run_id": "second", "event": "lost" }));
         control(&["log", "--run-id", "first", "--host", "nothing.example"]).fails(1, "went unrecorded");
@@ -66,7 +70,11 @@ fn a_reload_switches_at_once_and_cuts_what_it_removes() {
         write("done", "");
         assert_eq!(prober.answer(), "{('ok', 'ok', 'EPERM')}");
         assert!(lab.wire.take().iter().all(|packet| packet.port != 7001));
-        holder.expect(&[("removed.recv(1)", "ECONNABORTED"), ("beside.recv(1) or 'ECONNABORTED'", "ECONNABORTED"), ("echo(kept), get(secure)", r#"["ok",200]"#)]);
+        holder.expect(&[
+            ("removed.recv(1)", "ECONNABORTED"),
+            ("beside.recv(1) or 'ECONNABORTED'", "ECONNABORTED"),
+            ("echo(kept), get(secure)", r#"["ok",200]"#),
+        ]);
         await_record(json!({ "run_id": "holder", "event": "packet", "verdict": "deny", "host": "other.example.net" }));
 
         contract("agent", "[[allow]]\ndestination = \"tcp://other.example.net\"\nexpires_at = \"never\"");
@@ -90,19 +98,42 @@ fn a_reload_switches_at_once_and_cuts_what_it_removes() {
 #[test]
 fn grant_and_revoke_reach_every_kind_of_run_and_outlast_a_restart() {
     lab::test(|lab| {
-        let text = format!("agent = \"agent\"\ndeny = [\"neighbour.example.org\"]\n{}", grant("tcp://api.example.com:7000", "id = \"api\""));
+        let text = format!(
+            "agent = \"agent\"\ndeny = [\"neighbour.example.org\"]\n{}",
+            grant("tcp://api.example.com:7000", "id = \"api\"")
+        );
         contract("agent", &text);
         // The first has an engine of its own; the second uses the daemon.
         let alone = lab.guard(&text, &["--run-id", "alone"]);
         let daemon = Daemon::start(&[]);
-        let mut probes = [alone, lab.guard(&text, &["--run-id", "served", "--log", "own.jsonl"]), attached("agent", "attached")];
-        let all = |probes: &mut [Probe; 3], code, wanted| probes.iter_mut().for_each(|probe| probe.expect(&[(code, wanted)]));
+        let mut probes =
+            [alone, lab.guard(&text, &["--run-id", "served", "--log", "own.jsonl"]), attached("agent", "attached")];
+        let all =
+            |probes: &mut [Probe; 3], code, wanted| probes.iter_mut().for_each(|probe| probe.expect(&[(code, wanted)]));
         all(&mut probes, "tcp('other.example.net')", "EAI_NONAME");
-        assert!(control(&["grant", "tcp://other.example.net:7000", "--agent", "agent", "--for", "1h", "--justification", "INC-7"]).ok().contains("for 3 runs"));
-        control(&["grant", "neighbour.example.org", "--agent", "agent", "--justification", "INC-7"]).fails(1, "no grant beats it");
+        assert!(
+            control(&[
+                "grant",
+                "tcp://other.example.net:7000",
+                "--agent",
+                "agent",
+                "--for",
+                "1h",
+                "--justification",
+                "INC-7"
+            ])
+            .ok()
+            .contains("for 3 runs")
+        );
+        control(&["grant", "neighbour.example.org", "--agent", "agent", "--justification", "INC-7"])
+            .fails(1, "no grant beats it");
         control(&["grant", "a.example", "--agent", "typo", "--justification", "INC-7"]).fails(1, "\"typo\"");
         control(&["revoke", "--agent", "agent", "--rule", "typo"]).fails(1, "no grant has the id");
-        all(&mut probes, "api, other = connect('api.example.com', 7000), connect('other.example.net', 7000)\necho(other)", "ok");
+        all(
+            &mut probes,
+            "api, other = connect('api.example.com', 7000), connect('other.example.net', 7000)\necho(other)",
+            "ok",
+        );
         control(&["revoke", "--agent", "agent", "--rule", "api"]).ok();
         all(&mut probes, "api.recv(1)", "ECONNABORTED");
         await_record(json!({ "run_id": "alone", "event": "packet", "reason": "revoked", "rule": "api" }));
@@ -111,15 +142,35 @@ fn grant_and_revoke_reach_every_kind_of_run_and_outlast_a_restart() {
         let _daemon = Daemon::start(&[]);
         control(&["reload"]).ok();
         all(&mut probes, "attempt(lambda: tcp(API)), echo(other)", r#"["EPERM","ok"]"#);
-        assert!(status()["guards"].as_array().unwrap().iter().all(|guard| guard["expiring"][0]["rule"].as_str().unwrap().starts_with("emergency-")));
+        assert!(
+            status()["guards"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .all(|guard| guard["expiring"][0]["rule"].as_str().unwrap().starts_with("emergency-"))
+        );
         control(&["revoke", "--run-id", "served"]).ok();
-        probes[1].expect(&[("other.recv(1)", "ECONNABORTED"), ("dig('other.example.net')", "NXDOMAIN 0"), ("tcp(OTHER)", "EPERM")]);
+        probes[1].expect(&[
+            ("other.recv(1)", "ECONNABORTED"),
+            ("dig('other.example.net')", "NXDOMAIN 0"),
+            ("tcp(OTHER)", "EPERM"),
+        ]);
         probes[2].expect(&[("echo(other)", "ok")]);
         control(&["revoke", "--run-id", "served", "--undo"]).ok();
         control(&["revoke", "--agent", "agent", "--rule", "api", "--undo"]).ok();
         all(&mut probes, "tcp('api.example.com')", "ok");
 
-        control(&["grant", &format!("tcp://{PRIVATE}:7000"), "--run-id", "attached", "--for", &format!("{}s", lab::slowness()), "--justification", "INC-8"]).ok();
+        control(&[
+            "grant",
+            &format!("tcp://{PRIVATE}:7000"),
+            "--run-id",
+            "attached",
+            "--for",
+            &format!("{}s", lab::slowness()),
+            "--justification",
+            "INC-8",
+        ])
+        .ok();
         probes[2].expect(&[("s = connect(PRIVATE, 7000)\necho(s)", "ok"), ("s.recv(1)", "ECONNABORTED")]);
         let [_, served, _] = probes;
         served.finish().ok();
@@ -148,7 +199,8 @@ fn only_the_hosts_root_can_use_the_control_socket() {
         assert!(reply["Err"].as_str().unwrap().contains("only the host's root"));
         control(&["daemon", "--policies", POLICIES]).fails(1, "another daemon is running");
         assert!(control(&["doctor"]).ok().contains("ok    hooks attach"));
-        sh("setpriv --reuid=65534 --regid=65534 --clear-groups agent-enforcer doctor").fails(1, "sudo agent-enforcer doctor");
+        sh("setpriv --reuid=65534 --regid=65534 --clear-groups agent-enforcer doctor")
+            .fails(1, "sudo agent-enforcer doctor");
     });
 }
 
@@ -157,12 +209,21 @@ fn metrics_copies_and_rotation() {
     lab::test(|lab| {
         contract("agent", &grant("tcp://api.example.com:7000", "expires_at = 2099-01-01"));
         let copies = std::fs::File::create("copies.jsonl").unwrap();
-        let daemon = Daemon::start_from(lab::enforcer(&[]), &["--metrics", "127.0.0.1:9464", "--copy-to", "stdout", "--rotate-size", "8KiB"], copies.into());
+        let daemon = Daemon::start_from(
+            lab::enforcer(&[]),
+            &["--metrics", "127.0.0.1:9464", "--copy-to", "stdout", "--rotate-size", "8KiB"],
+            copies.into(),
+        );
         let mut probe = attached("agent", "first");
-        let mut follower = lab::Background::start(lab::enforcer(&["log", "--follow", "--json", "--verdict", "deny"]).stdout(std::fs::File::create("followed.jsonl").unwrap()));
+        let mut follower = lab::Background::start(
+            lab::enforcer(&["log", "--follow", "--json", "--verdict", "deny"])
+                .stdout(std::fs::File::create("followed.jsonl").unwrap()),
+        );
         probe.expect(&[("tcp('api.example.com')", "ok")]);
         for round in 0..4 {
-            probe.ask(format!("flood([f'151.101.{round}.{{last}}' for last in range(30)], 80), dig('secret{round}.example.org')"));
+            probe.ask(format!(
+                "flood([f'151.101.{round}.{{last}}' for last in range(30)], 80), dig('secret{round}.example.org')"
+            ));
             status();
         }
         let metrics = sh("curl -sf http://127.0.0.1:9464/metrics").ok();
@@ -177,7 +238,9 @@ fn metrics_copies_and_rotation() {
         assert!(!metrics.contains("secret") && !metrics.contains("151.101"));
         eventually("the follower", || (Log::read("followed.jsonl").0.len() == 124).then_some(()));
         assert!(follower.0.try_wait().unwrap().is_none());
-        eventually("the copies", || (Log::read("copies.jsonl").attempts(json!({ "verdict": "deny" })) == 124).then_some(()));
+        eventually("the copies", || {
+            (Log::read("copies.jsonl").attempts(json!({ "verdict": "deny" })) == 124).then_some(())
+        });
         daemon.stop();
         assert!(lab.log().0.len() < 100 && sh(format!("ls {LOG}.*")).ok().lines().count() >= 3);
 

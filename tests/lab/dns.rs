@@ -17,7 +17,12 @@ fn a_client_may_keep_an_answer_long_past_its_ttl() {
         probe.expect(&[("resolve('short.example.com')", &json!([OTHER]).to_string())]);
         lab.dns.set("short.example.com", &[API], 1);
         std::thread::sleep(Duration::from_secs(30));
-        probe.expect(&[("tcp(OTHER)", "ok"), ("tcp(API)", "EPERM"), ("tcp('short.example.com')", "ok"), ("tcp(OTHER)", "ok")]);
+        probe.expect(&[
+            ("tcp(OTHER)", "ok"),
+            ("tcp(API)", "EPERM"),
+            ("tcp('short.example.com')", "ok"),
+            ("tcp(OTHER)", "ok"),
+        ]);
     });
 }
 
@@ -26,26 +31,41 @@ fn a_rotating_pool_adds_up_and_a_full_map_says_so() {
     lab::test(|lab| {
         let mut pool = (0..).map(|number: u32| format!("151.101.{}.{}", number / 250, number % 250 + 1));
         lab.dns.script(move |response| {
-            response.answers = pool.by_ref().take(8).map(|address| record(&response.queries[0].name, 0, &address)).collect();
+            response.answers =
+                pool.by_ref().take(8).map(|address| record(&response.queries[0].name, 0, &address)).collect();
             Some(Duration::ZERO)
         });
         let mut probe = lab.guard(&granting(&["tcp://pool.example.com:7000"]), &["--max-pins", "2000"]);
         probe.expect(&[
-            ("seen = {address for _ in range(250) for address in resolve('pool.example.com', AF_INET)}\nlen(seen)", "2000"),
+            (
+                "seen = {address for _ in range(250) for address in resolve('pool.example.com', AF_INET)}\nlen(seen)",
+                "2000",
+            ),
             ("{tcp(address) for address in sorted(seen)[::7]}", "{'ok'}"),
             ("dig('pool.example.com')", "SERVFAIL 0"),
             ("tcp(min(seen))", "ok"),
         ]);
         probe.finish();
         let log = lab.log();
-        assert!(log.find(json!({ "event": "dns", "verdict": "deny", "reason": "budget_exceeded" }))["detail"].as_str().unwrap().contains("2000 pins"));
+        assert!(
+            log.find(json!({ "event": "dns", "verdict": "deny", "reason": "budget_exceeded" }))["detail"]
+                .as_str()
+                .unwrap()
+                .contains("2000 pins")
+        );
     });
 }
 
 #[test]
 fn a_thousand_clients_resolve_new_names_and_connect_at_once() {
     lab::test(|lab| {
-        (0..1000).for_each(|number| lab.dns.set(&format!("n{number}.example.com"), &[format!("151.101.{}.{}", number / 250, number % 250 + 1)], 60));
+        (0..1000).for_each(|number| {
+            lab.dns.set(
+                &format!("n{number}.example.com"),
+                &[format!("151.101.{}.{}", number / 250, number % 250 + 1)],
+                60,
+            )
+        });
         let mut probe = lab.guard(&granting(&["tcp://*.example.com:7000"]), &[]);
         // Each connects the moment that its answer arrives.
         let crowd = "
@@ -82,7 +102,9 @@ fn only_the_chains_addresses_are_pinned_and_a_bad_answer_is_rejected_whole() {
             ("tracker.example.org", &["151.101.0.2"]),
         ];
         zone.into_iter().for_each(|(name, data)| lab.dns.set(name, data, 60));
-        for (name, address) in [("own", HOST), ("mapped", "::ffff:10.20.0.5"), ("nat64", "64:ff9b::a14:5"), ("loop", "127.0.0.1")] {
+        for (name, address) in
+            [("own", HOST), ("mapped", "::ffff:10.20.0.5"), ("nat64", "64:ff9b::a14:5"), ("loop", "127.0.0.1")]
+        {
             lab.dns.set(&format!("{name}.example.com"), &[address], 60);
         }
         // A lying upstream slips in records that nobody asked for.
@@ -98,14 +120,24 @@ fn only_the_chains_addresses_are_pinned_and_a_bad_answer_is_rejected_whole() {
         probe.expect(&[
             ("dig('www.example.com')", "NOERROR 3"),
             ("resolve('edge.cdn.example')", "EAI_NONAME"),
-            ("[dig(name + '.example.com') for name in ('mixed', 'cloaked', 'own', 'loop')]", &json!(vec!["NXDOMAIN 0"; 4]).to_string()),
-            ("[dig(name + '.example.com', 28) for name in ('mapped', 'nat64')]", &json!(vec!["NXDOMAIN 0"; 2]).to_string()),
+            (
+                "[dig(name + '.example.com') for name in ('mixed', 'cloaked', 'own', 'loop')]",
+                &json!(vec!["NXDOMAIN 0"; 4]).to_string(),
+            ),
+            (
+                "[dig(name + '.example.com', 28) for name in ('mapped', 'nat64')]",
+                &json!(vec!["NXDOMAIN 0"; 2]).to_string(),
+            ),
             ("[attempt(lambda: tcp(f'151.101.0.{last}')) for last in (1, 2, 3)]", &json!(vec!["EPERM"; 3]).to_string()),
             ("tcp(OTHER, 7001)", "EPERM"),
             ("tcp(PRIVATE, 7000)", "EPERM"),
         ]);
         lab.wire.assert_silent();
-        probe.expect(&[("tcp(OTHER)", "ok"), ("tcp('db.internal.example', 7001)", "ok"), ("tcp(PRIVATE, 7000)", "EPERM")]);
+        probe.expect(&[
+            ("tcp(OTHER)", "ok"),
+            ("tcp('db.internal.example', 7001)", "ok"),
+            ("tcp(PRIVATE, 7000)", "EPERM"),
+        ]);
         probe.finish();
         lab.log().find(json!({ "event": "dns", "host": "mixed.example.com", "address": PRIVATE, "reason": "private_address", "process": "python3" }));
         lab.log().find(json!({ "event": "dns", "host": "cloaked.example.com", "reason": "denylist_match", "rule": "tracker.example.org" }));
@@ -117,10 +149,21 @@ fn enforcement_starts_without_upstream_and_follows_resolv_conf_and_hosts() {
     lab::test(|lab| {
         // A lab host with no name server on it.
         write("/etc/resolv.conf", format!("nameserver {OTHER}\n"));
-        write("/etc/hosts", "151.101.7.7 Listed.Example.com # pinned\n151.101.7.8 ungranted.example.org\n10.20.0.9 inner.example.com\n");
+        write(
+            "/etc/hosts",
+            "151.101.7.7 Listed.Example.com # pinned\n151.101.7.8 ungranted.example.org\n10.20.0.9 inner.example.com\n",
+        );
         let mut probe = lab.guard(&granting(&["tcp://*.example.com:7000"]), &[]);
-        probe.expect(&[("dig('api.example.com')", "SERVFAIL 0"), ("tcp(API)", "EPERM"), ("tcp('ungranted.example.org')", "EPERM"), ("tcp('inner.example.com')", "EPERM")]);
-        assert!(lab.wire.take().iter().all(|packet| (packet.to.to_string(), packet.port) == (OTHER.into(), 53)), "no other resolver is tried");
+        probe.expect(&[
+            ("dig('api.example.com')", "SERVFAIL 0"),
+            ("tcp(API)", "EPERM"),
+            ("tcp('ungranted.example.org')", "EPERM"),
+            ("tcp('inner.example.com')", "EPERM"),
+        ]);
+        assert!(
+            lab.wire.take().iter().all(|packet| (packet.to.to_string(), packet.port) == (OTHER.into(), 53)),
+            "no other resolver is tried"
+        );
         probe.expect(&[("tcp('listed.example.com')", "ok")]);
 
         write("/etc/resolv.conf", format!("nameserver {OTHER}\nnameserver {DNS}\n"));
@@ -141,7 +184,13 @@ fn answers_are_what_every_client_expects() {
             match query.name.to_ascii().split('.').next().unwrap() {
                 "refused" => response.metadata.response_code = ResponseCode::Refused,
                 "silent" => return None,
-                "text" => response.answers = vec![Record::from_rdata(query.name, 60, RData::TXT(rdata::TXT::try_new([&b"v=1"[..]].into_iter()).unwrap()))],
+                "text" => {
+                    response.answers = vec![Record::from_rdata(
+                        query.name,
+                        60,
+                        RData::TXT(rdata::TXT::try_new([&b"v=1"[..]].into_iter()).unwrap()),
+                    )]
+                }
                 _ => {}
             }
             Some(Duration::ZERO)
@@ -176,8 +225,14 @@ sorted((reply[1], verdict(reply)) for reply in (framed(s), framed(s)))";
 #[test]
 fn search_lists_reverse_lookups_and_address_sorting_are_no_denials() {
     lab::test(|lab| {
-        write("/etc/resolv.conf", format!("nameserver {DNS}\nsearch ns.svc.cluster.local svc.cluster.local internal.example\noptions ndots:5\n"));
-        let contract = granting(&["api.example.com"]) + &grant("tcp://db.internal.example:7000", "private = \"10.20.0.0/16\"");
+        write(
+            "/etc/resolv.conf",
+            format!(
+                "nameserver {DNS}\nsearch ns.svc.cluster.local svc.cluster.local internal.example\noptions ndots:5\n"
+            ),
+        );
+        let contract =
+            granting(&["api.example.com"]) + &grant("tcp://db.internal.example:7000", "private = \"10.20.0.0/16\"");
         let mut probe = lab.guard(&contract, &["--fail-on-denial"]);
         probe.expect(&[
             ("https('api.example.com')", "200"),

@@ -1,6 +1,9 @@
 //! The engine dies, is replaced, or runs out of something. The guard holds, and the log says what it could not keep.
 
-use std::{process::Command, time::{Duration, Instant}};
+use std::{
+    process::Command,
+    time::{Duration, Instant},
+};
 
 use jiff::Timestamp;
 use lab::{
@@ -18,7 +21,9 @@ fn guards_hold_while_the_daemon_is_dead_and_are_adopted_after() {
     lab::test(|lab| {
         let daemon = Daemon::start(&[]);
         let end = Timestamp::now() + Duration::from_secs(3) * slowness();
-        let grants = granting(&["api.example.com", "tcp://api.example.com:7000"]) + &grant(&format!("tcp://{OTHER}:7000"), &format!("expires_at = {end}")) + &grant("other.example.net", "inspect = true");
+        let grants = granting(&["api.example.com", "tcp://api.example.com:7000"])
+            + &grant(&format!("tcp://{OTHER}:7000"), &format!("expires_at = {end}"))
+            + &grant("other.example.net", "inspect = true");
         contract("agent", &format!("[budget]\nmax_connections = 8\n{grants}"));
         control(&["reload"]).ok();
         let (mut probe, mut brief) = (attached("agent", "steady"), attached("agent", "brief"));
@@ -30,7 +35,10 @@ fn guards_hold_while_the_daemon_is_dead_and_are_adopted_after() {
 
         control(&["status"]).fails(1, "/steady has our hooks and no engine");
         // Something else takes the ports that steered traffic went to.
-        let squatters: Vec<_> = listeners.lines().map(|address| (std::net::UdpSocket::bind(address).unwrap(), std::net::TcpListener::bind(address).ok())).collect();
+        let squatters: Vec<_> = listeners
+            .lines()
+            .map(|address| (std::net::UdpSocket::bind(address).unwrap(), std::net::TcpListener::bind(address).ok()))
+            .collect();
         probe.expect(&[("get(secure), tcp(API), https('api.example.com', API)", r#"[200,"ok",200]"#)]);
         std::thread::sleep(end.duration_since(Timestamp::now()).try_into().unwrap_or_default());
         lab.wire.clear();
@@ -47,7 +55,11 @@ fn guards_hold_while_the_daemon_is_dead_and_are_adopted_after() {
         std::fs::remove_dir("/sys/fs/cgroup/brief").unwrap();
         assert!(lab.wire.take().iter().all(|packet| packet.payload.is_empty() && packet.to.to_string() == API));
         for (udp, tcp) in squatters {
-            assert!(udp.set_nonblocking(true).is_ok() && udp.recv(&mut [0; 64]).is_err() && tcp.is_none_or(|tcp| tcp.set_nonblocking(true).is_ok() && tcp.accept().is_err()));
+            assert!(
+                udp.set_nonblocking(true).is_ok()
+                    && udp.recv(&mut [0; 64]).is_err()
+                    && tcp.is_none_or(|tcp| tcp.set_nonblocking(true).is_ok() && tcp.accept().is_err())
+            );
         }
 
         let restarted = Instant::now();
@@ -75,8 +87,15 @@ fn guards_hold_while_the_daemon_is_dead_and_are_adopted_after() {
 #[test]
 fn kills_reloads_and_upgrades_under_load_leave_no_gap() {
     lab::test(|lab| {
-        let cycles: u32 = std::env::var("LAB_CYCLES").map_or(if slowness() > 1 { 4 } else { 12 }, |count| count.parse().unwrap());
-        let text = |round| granting(&["tcp://api.example.com:7000", "api.example.com", &format!("tcp://10.20.0.0/16:{}", 10_000 + round)]);
+        let cycles: u32 =
+            std::env::var("LAB_CYCLES").map_or(if slowness() > 1 { 4 } else { 12 }, |count| count.parse().unwrap());
+        let text = |round| {
+            granting(&[
+                "tcp://api.example.com:7000",
+                "api.example.com",
+                &format!("tcp://10.20.0.0/16:{}", 10_000 + round),
+            ])
+        };
         contract("agent", &text(0));
         // The same program from another file: every start replaces each hook with the one that it has loaded.
         std::fs::copy(BINARY, "/srv/upgraded").unwrap();
@@ -91,7 +110,13 @@ while not os.path.exists('done'): seen |= {(echo(held), get(secure), tcp(API), a
         for round in 1..=cycles {
             match round % 4 {
                 1 => daemon = (drop(daemon), Daemon::start(&[])).1,
-                2 => daemon = (daemon.stop(), Daemon::start_from(Command::new("/srv/upgraded"), &[], std::process::Stdio::inherit())).1,
+                2 => {
+                    daemon = (
+                        daemon.stop(),
+                        Daemon::start_from(Command::new("/srv/upgraded"), &[], std::process::Stdio::inherit()),
+                    )
+                        .1
+                }
                 3 => {
                     // Killed in mid-reload.
                     contract("agent", &text(round));
@@ -101,7 +126,8 @@ while not os.path.exists('done'): seen |= {(echo(held), get(secure), tcp(API), a
                 }
                 _ => (contract("agent", &text(round)), drop(control(&["reload"]).ok())).1,
             }
-            leaks += lab.wire.take().iter().filter(|packet| packet.protocol != 6 || packet.to.to_string() == OTHER).count();
+            leaks +=
+                lab.wire.take().iter().filter(|packet| packet.protocol != 6 || packet.to.to_string() == OTHER).count();
             lab.origin.requests();
         }
         write("done", "");
@@ -110,9 +136,15 @@ while not os.path.exists('done'): seen |= {(echo(held), get(secure), tcp(API), a
         control(&["status"]).ok();
         // Two denials, a connect and a close each round; two connects, a hello and the look-ups before.
         let (log, rounds) = (lab.log(), result[1].as_u64().unwrap());
-        let (logged, lost) = (log.attempts(json!({ "verdict": "deny" })) + log.attempts(json!({ "verdict": "allow", "port": 7000 })), log.attempts(json!({ "event": "lost" })));
+        let (logged, lost) = (
+            log.attempts(json!({ "verdict": "deny" })) + log.attempts(json!({ "verdict": "allow", "port": 7000 })),
+            log.attempts(json!({ "event": "lost" })),
+        );
         println!("measured: {cycles} cycles, {} attempts, {lost} of them reported as lost", 4 * rounds);
-        assert!(logged <= 4 * rounds + 1 + u64::from(cycles) && logged + lost > 4 * rounds, "{rounds} rounds: {logged} logged and {lost} lost");
+        assert!(
+            logged <= 4 * rounds + 1 + u64::from(cycles) && logged + lost > 4 * rounds,
+            "{rounds} rounds: {logged} logged and {lost} lost"
+        );
         control(&["verify"]).ok();
     });
 }
@@ -135,9 +167,14 @@ fn a_full_disk_stops_no_enforcement_and_the_loss_is_recorded_later() {
         status();
         std::fs::remove_file("small/filler").unwrap();
         control(&["status"]).ok();
-        // The flood, two look-ups, a connect and its close.
-        let is_whole = |log: &Log| ["deny", "allow"].map(|verdict| log.attempts(json!({ "verdict": verdict }))).iter().sum::<u64>() + log.attempts(json!({ "event": "lost" })) == 204;
-        let log = eventually("every attempt to be accounted for", || Some(Log::read("small/audit.jsonl")).filter(is_whole));
+        // The flood, a look-up, a connect and its close.
+        let is_whole = |log: &Log| {
+            ["deny", "allow"].map(|verdict| log.attempts(json!({ "verdict": verdict }))).iter().sum::<u64>()
+                + log.attempts(json!({ "event": "lost" }))
+                == 203
+        };
+        let log =
+            eventually("every attempt to be accounted for", || Some(Log::read("small/audit.jsonl")).filter(is_whole));
         assert!(log.attempts(json!({ "event": "lost" })) >= 190);
         log.find(json!({ "run_id": "brief", "phase": "end" }));
         control(&["verify", "--log", "small/audit.jsonl"]).ok();
@@ -156,7 +193,11 @@ fn a_daemon_out_of_descriptors_denies_and_recovers() {
         // Past the life of its idle sockets to upstream.
         std::thread::sleep(Duration::from_millis(1100));
         lab.wire.clear();
-        probe.expect(&[("dig('new.example.com')", "SERVFAIL 0"), ("tcp(OTHER)", "EPERM"), ("dig('other.example.net')", "NXDOMAIN 0")]);
+        probe.expect(&[
+            ("dig('new.example.com')", "SERVFAIL 0"),
+            ("tcp(OTHER)", "EPERM"),
+            ("dig('other.example.net')", "NXDOMAIN 0"),
+        ]);
         lab.wire.assert_silent();
         probe.expect(&[("echo(held), tcp('api.example.com')", r#"["ok","ok"]"#)]);
         await_record(json!({ "address": OTHER, "verdict": "deny" }));
@@ -181,7 +222,10 @@ fn cgroups_that_vanish_in_mid_attach_leave_nothing() {
             std::thread::sleep(Duration::from_micros(random.u64(..4000)) * slowness());
             std::fs::remove_dir(&path).unwrap();
         }
-        eventually("every guard to end", || (std::fs::read_dir("/run/agent-enforcer/guards/v1").unwrap().count() == 0 && descriptors() <= before).then_some(()));
+        eventually("every guard to end", || {
+            (std::fs::read_dir("/run/agent-enforcer/guards/v1").unwrap().count() == 0 && descriptors() <= before)
+                .then_some(())
+        });
         control(&["status"]).ok();
         let log = lab.log();
         assert_eq!(log.matching(json!({ "phase": "start" })).len(), log.matching(json!({ "phase": "end" })).len());

@@ -10,7 +10,10 @@ use serde_json::json;
 fn each_request_is_judged_by_host_path_and_method() {
     lab::test(|lab| {
         let contract = granting(&["api.example.com", "http://plain.example.com", "https://other.example.net:8443/"])
-            + &grant("https://other.example.net/v1/records/", "id = \"records\"\nmethods = [\"GET\", \"HEAD\"]\napproved_by = \"security\"")
+            + &grant(
+                "https://other.example.net/v1/records/",
+                "id = \"records\"\nmethods = [\"GET\", \"HEAD\"]\napproved_by = \"security\"",
+            )
             + &grant("https://other.example.net/v1/records/drafts/", "methods = [\"PUT\"]")
             + &grant("https://other.example.net/@scope%2fname", "")
             + &grant("untrusted.example.com", "inspect = true");
@@ -28,7 +31,10 @@ fn each_request_is_judged_by_host_path_and_method() {
             ("attempt(lambda: https('neighbour.example.org', OTHER)).startswith('SSL')", "true"),
         ]);
         let denied = probe.ask("request('https://other.example.net/v1/records/?id=1', 'POST', full=True)");
-        assert_eq!(denied.as_object().unwrap().keys().collect::<Vec<_>>(), ["detail", "error", "method", "reason", "url"]);
+        assert_eq!(
+            denied.as_object().unwrap().keys().collect::<Vec<_>>(),
+            ["detail", "error", "method", "reason", "url"]
+        );
         lab.wire.assert_silent();
 
         probe.expect(&[
@@ -38,20 +44,33 @@ fn each_request_is_judged_by_host_path_and_method() {
             ("sh('curl -s --http2-prior-knowledge http://plain.example.com/h2c | grep -c HTTP/2')", "1"),
         ]);
         let seen: Vec<_> = lab.origin.requests().into_iter().map(|seen| seen.uri).collect();
-        assert_eq!(seen, ["/v1/records", "/v1/records/a%20b?key=hunter2", "/@scope%2Fname", "/a", "/v1/records/", "/h2c"]);
+        assert_eq!(
+            seen,
+            ["/v1/records", "/v1/records/a%20b?key=hunter2", "/@scope%2Fname", "/a", "/v1/records/", "/h2c"]
+        );
 
         // A direct name on the address of an inspected one keeps the origin's own certificate.
         let issuer = "'lab authority' in str(tls(name).getpeercert()['issuer'])";
-        probe.expect(&[(&format!("[{issuer} for name in ('api.example.com', 'other.example.net')], https('api.example.com')"), "[[true,false],200]")]);
+        probe.expect(&[(
+            &format!("[{issuer} for name in ('api.example.com', 'other.example.net')], https('api.example.com')"),
+            "[[true,false],200]",
+        )]);
         probe.expect(&[("sh('SSL_CERT_FILE= CURL_CA_BUNDLE=/etc/ssl/certs/ca-certificates.crt curl -s https://other.example.net/v1/records/; echo $?')", "60")]);
         probe.finish();
         let log = lab.log();
         let record = log.find(json!({ "event": "request", "verdict": "allow", "url": "https://other.example.net/v1/records/a%20b?key=", "status": 200, "rule": "records", "approved_by": "security", "process": "python3" }));
         assert!(record["bytes_out"].as_u64() > Some(0) && record["bytes_in"].as_u64() > Some(0));
         log.find(json!({ "event": "request", "verdict": "deny", "method": "POST", "reason": "method_blocked" }));
-        log.find(json!({ "event": "tls", "verdict": "deny", "host": "neighbour.example.org", "reason": "name_mismatch" }));
+        log.find(
+            json!({ "event": "tls", "verdict": "deny", "host": "neighbour.example.org", "reason": "name_mismatch" }),
+        );
         log.find(json!({ "event": "close", "host": "api.example.com", "rule": "api.example.com" }));
-        assert!(log.find(json!({ "event": "tls", "process": "curl", "verdict": "deny" }))["detail"].as_str().unwrap().contains("rejected the gateway's certificate"));
+        assert!(
+            log.find(json!({ "event": "tls", "process": "curl", "verdict": "deny" }))["detail"]
+                .as_str()
+                .unwrap()
+                .contains("rejected the gateway's certificate")
+        );
         assert!(!std::fs::read_to_string(lab::LOG).unwrap().contains("hunter2"));
     });
 }
@@ -59,7 +78,10 @@ fn each_request_is_judged_by_host_path_and_method() {
 #[test]
 fn no_part_of_a_refused_payload_reaches_the_origin() {
     lab::test(|lab| {
-        write("/srv/order.json", r#"{"type": "object", "properties": {"id": {"type": "integer"}, "note": {"type": "string", "maxLength": 40}}, "additionalProperties": false}"#);
+        write(
+            "/srv/order.json",
+            r#"{"type": "object", "properties": {"id": {"type": "integer"}, "note": {"type": "string", "maxLength": 40}}, "additionalProperties": false}"#,
+        );
         let classes = r#"
 [payload_classes.order]
 schema = "/srv/order.json"
@@ -70,7 +92,8 @@ max_body_bytes = "300KiB"
 [payload_classes.small]
 max_body_bytes = 10
 "#;
-        let grants = ["order", "clean", "small", "none", "identifier-only"].map(|class| grant(&format!("http://api.example.com/{class}/"), &format!("payload_class = \"{class}\"")));
+        let grants = ["order", "clean", "small", "none", "identifier-only"]
+            .map(|class| grant(&format!("http://api.example.com/{class}/"), &format!("payload_class = \"{class}\"")));
         let mut probe = lab.guard(&(classes.to_owned() + &grants.concat()), &[]);
         probe.ask("post = lambda path, body, **headers: request('http://api.example.com/' + path, 'POST' if body else 'GET', body, {'Content-Type': 'application/json', **headers})\nimport gzip");
         for call in [
@@ -102,7 +125,10 @@ max_body_bytes = 10
         lab.wire.assert_silent();
         let passing = r#"post('order/', b'{"id": 7}'), post('clean/', iter([b'x' * 200000, b'y'])), post('small/', b'1234567890'), post('none/', None), post('identifier-only/a?id=' + 'x' * 128, None)"#;
         assert_eq!(probe.ask(passing), json!(vec![200; 5]));
-        assert_eq!(lab.origin.requests().iter().map(|seen| seen.body_bytes).collect::<Vec<_>>(), [9, 200_001, 10, 0, 0]);
+        assert_eq!(
+            lab.origin.requests().iter().map(|seen| seen.body_bytes).collect::<Vec<_>>(),
+            [9, 200_001, 10, 0, 0]
+        );
         probe.finish();
         lab.log().find(json!({ "verdict": "allow", "payload_class": "order" }));
         assert!(!std::fs::read_to_string(lab::LOG).unwrap().contains("KIA1234"));
@@ -114,14 +140,29 @@ fn budgets_rates_and_response_rules_hold() {
     lab::test(|lab| {
         let at = |path: &str, keys: &str| grant(&format!("https://api.example.com/{path}/"), keys);
         let contract = "[budget]\nmax_requests = 16\nmax_cost = 0.5\n".to_owned()
-            + &[at("free", ""), at("rated", "rate = \"2/min\""), at("priced", "cost = 0.2"), at("capped", "max_bytes_out = \"100kB\""), at("small", "max_response_bytes = 1000")].concat()
-            + &[at("typed", "response_types = [\"text/*\"]"), at("quick", &format!("timeout = \"{}ms\"", 500 * slowness())), at("tool", "via = \"fetch\"")].concat();
+            + &[
+                at("free", ""),
+                at("rated", "rate = \"2/min\""),
+                at("priced", "cost = 0.2"),
+                at("capped", "max_bytes_out = \"100kB\""),
+                at("small", "max_response_bytes = 1000"),
+            ]
+            .concat()
+            + &[
+                at("typed", "response_types = [\"text/*\"]"),
+                at("quick", &format!("timeout = \"{}ms\"", 500 * slowness())),
+                at("tool", "via = \"fetch\""),
+            ]
+            .concat();
         let mut probe = lab.guard(&contract, &[]);
         probe.ask("shared = context()\ncontext = lambda: shared\nat = lambda path, *more: request('https://api.example.com/' + path, *more)");
         probe.expect(&[
             ("[at('rated/') for _ in range(3)]", r#"[200,200,"rate_limited"]"#),
             ("[at('priced/') for _ in range(3)]", r#"[200,200,"budget_exceeded"]"#),
-            ("at('small/?bytes=1000'), at('small/?bytes=1001'), at('small/?bytes=1000&gzip=1')", r#"[200,"response_too_large",200]"#),
+            (
+                "at('small/?bytes=1000'), at('small/?bytes=1001'), at('small/?bytes=1000&gzip=1')",
+                r#"[200,"response_too_large",200]"#,
+            ),
             ("attempt(lambda: at('small/?bytes=5000000&gzip=1')) == 200", "false"),
             ("at('typed/?type=text/csv'), at('typed/?type=image/png')", r#"[200,"response_type_denied"]"#),
             ("at('quick/?wait=60000')", "timeout"),
@@ -144,7 +185,9 @@ fn streams_uploads_trailers_and_websockets_pass_until_their_grant_ends() {
     lab::test(|lab| {
         let _daemon = Daemon::start(&[]);
         let end = Timestamp::now() + Duration::from_secs(5) * slowness();
-        let contract = grant("api.example.com", "id = \"api\"\nwebsocket = true") + &grant("api.example.com:8443", "inspect = true") + &grant("other.example.net", &format!("inspect = true\nexpires_at = {end}"));
+        let contract = grant("api.example.com", "id = \"api\"\nwebsocket = true")
+            + &grant("api.example.com:8443", "inspect = true")
+            + &grant("other.example.net", &format!("inspect = true\nexpires_at = {end}"));
         let mut probe = lab.guard(&contract, &["--run-id", "streams"]);
         let open = "
 def start(name, path, more=''):
@@ -162,7 +205,11 @@ echo(websocket)";
         probe.expect(&[(open, "ok")]);
         let late = probe.ask("ends(expiring)").as_f64().unwrap() - end.as_nanosecond() as f64 / 1e9;
         assert!((0.0..f64::from(slowness())).contains(&late), "{late}");
-        let upload = |options: &str| format!("json.loads(sh('head -c 3000000 /dev/zero | curl -sS --expect100-timeout 600 -m 300 {options}'))['body_bytes']");
+        let upload = |options: &str| {
+            format!(
+                "json.loads(sh('head -c 3000000 /dev/zero | curl -sS --expect100-timeout 600 -m 300 {options}'))['body_bytes']"
+            )
+        };
         probe.expect(&[
             (&upload("--http1.1 -T - https://api.example.com/"), "3000000"),
             (&upload("--http2 --data-binary @- https://api.example.com:8443/"), "3000000"),
@@ -170,7 +217,13 @@ echo(websocket)";
             ("s = tls('api.example.com')\ns.sendall(b'POST / HTTP/1.1\\r\\nHost: api.example.com\\r\\nTransfer-Encoding: chunked\\r\\nTrailer: sum\\r\\n\\r\\n1\\r\\nx\\r\\n0\\r\\nsum: 1\\r\\n\\r\\n')\ntime.sleep(0.3 * SLOWNESS)\nb'\"trailers\":1' in s.recv(9999)", "true"),
             ("echo(websocket)", "ok"),
         ]);
-        let versions: Vec<_> = lab.origin.requests().into_iter().filter(|seen| seen.body_bytes == 3_000_000).map(|seen| seen.version).collect();
+        let versions: Vec<_> = lab
+            .origin
+            .requests()
+            .into_iter()
+            .filter(|seen| seen.body_bytes == 3_000_000)
+            .map(|seen| seen.version)
+            .collect();
         assert_eq!(versions, ["HTTP/2.0", "HTTP/1.1"], "each side speaks its own HTTP");
         control(&["revoke", "--run-id", "streams", "--rule", "api"]).ok();
         probe.ask("ends(silent), ends(websocket)");
@@ -186,9 +239,16 @@ fn a_credential_goes_to_its_host_alone_and_the_workload_never_sees_it() {
     lab::test(|lab| {
         write("/srv/lab/token", "sk-lab-0123456789\n");
         let secret = "secret_headers = { Authorization = { file = \"/srv/lab/token\", prefix = \"Bearer\" } }";
-        let contract = grant("https://api.example.com/v1/", secret) + &grant("untrusted.example.com", secret) + &grant("https://api.example.com/open/", "") + &grant("other.example.net", "inspect = true");
+        let contract = grant("https://api.example.com/v1/", secret)
+            + &grant("untrusted.example.com", secret)
+            + &grant("https://api.example.com/open/", "")
+            + &grant("other.example.net", "inspect = true");
         let mut probe = lab.guard(&contract, &["--user", "root"]);
-        let fetch = |url: &str| format!("request(os.environ['AGENT_ENFORCER_FETCH_URL'], 'POST', json.dumps({{'url': '{url}'}}), full=True)");
+        let fetch = |url: &str| {
+            format!(
+                "request(os.environ['AGENT_ENFORCER_FETCH_URL'], 'POST', json.dumps({{'url': '{url}'}}), full=True)"
+            )
+        };
         let answers = [
             "request('https://api.example.com/v1/', headers={'Authorization': 'mine'}, full=True)",
             "request('https://api.example.com/v1/?gzip=1', full=True)",
@@ -198,15 +258,25 @@ fn a_credential_goes_to_its_host_alone_and_the_workload_never_sees_it() {
             "sh('cat token /proc/*/environ /proc/*/cmdline; grep -r PRIVATE /run')",
         ]
         .map(|code| probe.ask(code));
-        assert_eq!((&answers[0]["headers"]["authorization"], &answers[4]), (&json!("Bearer *****************"), &json!([200, 502, "method_blocked"])));
-        assert!(!json!(answers).to_string().contains("sk-lab") && !answers[5].to_string().contains("PRIVATE KEY"), "{answers:#?}");
+        assert_eq!(
+            (&answers[0]["headers"]["authorization"], &answers[4]),
+            (&json!("Bearer *****************"), &json!([200, 502, "method_blocked"]))
+        );
+        assert!(
+            !json!(answers).to_string().contains("sk-lab") && !answers[5].to_string().contains("PRIVATE KEY"),
+            "{answers:#?}"
+        );
         for seen in lab.origin.requests() {
             let wanted = seen.uri.starts_with("/v1/").then_some("Bearer sk-lab-0123456789");
             assert_eq!(seen.headers.get("authorization").map(|value| value.to_str().unwrap()), wanted, "{seen:?}");
         }
         probe.finish();
         assert!(!std::fs::read_to_string(lab::LOG).unwrap().contains("sk-lab"));
-        assert_eq!(std::fs::read_to_string("/etc/ssl/certs/ca-certificates.crt").unwrap(), lab.pki.pem, "the host's store is untouched");
+        assert_eq!(
+            std::fs::read_to_string("/etc/ssl/certs/ca-certificates.crt").unwrap(),
+            lab.pki.pem,
+            "the host's store is untouched"
+        );
     });
 }
 
@@ -214,7 +284,8 @@ fn a_credential_goes_to_its_host_alone_and_the_workload_never_sees_it() {
 fn an_agentguard_policy_runs_and_responds_without_asking_upstream() {
     lab::test(|lab| {
         write("policy.json", json!({ "network": { "allow": ["*.example.com"], "deny": ["billing.example.com"], "methods": ["GET"] }, "budget": { "maxRequests": 3 }, "violations": "block" }).to_string());
-        let mut probe = lab::Probe::start(lab::enforcer(&["run", "--policy", "policy.json", "--"]).args(lab::probe::COMMAND));
+        let mut probe =
+            lab::Probe::start(lab::enforcer(&["run", "--policy", "policy.json", "--"]).args(lab::probe::COMMAND));
         probe.expect(&[
             ("request('https://other.example.net/'), request('http://other.example.net:8080/'), request(f'http://{OTHER}/')", &json!(vec!["not_in_allowlist"; 3]).to_string()),
             ("request('https://billing.example.com/'), request(f'https://{PRIVATE}/')", r#"["denylist_match","private_address"]"#),
@@ -235,10 +306,15 @@ fn malformed_and_slow_peers_meet_a_limit_and_a_record() {
     lab::test(|lab| {
         let broken = in_world(|| std::net::TcpListener::bind((API, 9000)).unwrap());
         std::thread::spawn(move || {
-            let replies = [b"not HTTP at all\r\n\r\n".to_vec(), format!("HTTP/1.1 200 OK\r\nx: {}\r\n\r\n", "y".repeat(1 << 20)).into(), b"HTTP/1.1 200 OK\r\ncontent-length: 99\r\n\r\nshort".to_vec()];
+            let replies = [
+                b"not HTTP at all\r\n\r\n".to_vec(),
+                format!("HTTP/1.1 200 OK\r\nx: {}\r\n\r\n", "y".repeat(1 << 20)).into(),
+                b"HTTP/1.1 200 OK\r\ncontent-length: 99\r\n\r\nshort".to_vec(),
+            ];
             for (stream, reply) in broken.incoming().zip(replies) {
                 let mut stream = stream.unwrap();
-                let _ = std::io::Read::read(&mut stream, &mut [0; 999]).and_then(|_| std::io::Write::write_all(&mut stream, &reply));
+                let _ = std::io::Read::read(&mut stream, &mut [0; 999])
+                    .and_then(|_| std::io::Write::write_all(&mut stream, &reply));
             }
         });
         let mut probe = lab.guard(&granting(&["http://api.example.com", "http://api.example.com:9000-9001"]), &[]);
@@ -252,11 +328,27 @@ fn malformed_and_slow_peers_meet_a_limit_and_a_record() {
         // With both lengths given, the origin must not find a second request in the body.
         let smuggled = "POST / HTTP/1.1\\r\\nHost: api.example.com\\r\\nTransfer-Encoding: chunked\\r\\nContent-Length: 3\\r\\n\\r\\n8\\r\\nGET /x H\\r\\n0\\r\\n\\r\\n";
         probe.ask(format!("raw(b'{smuggled}')"));
-        assert!(lab.origin.requests().iter().all(|seen| seen.uri == "/" && !seen.headers.contains_key("content-length")));
-        probe.expect(&[("[request('http://api.example.com:9000/') for _ in range(3)], request('http://api.example.com:9001/')", r#"[[502,502,"IncompleteRead"],502]"#), ("silent.recv(1)", "b''")]);
+        assert!(
+            lab.origin.requests().iter().all(|seen| seen.uri == "/" && !seen.headers.contains_key("content-length"))
+        );
+        probe.expect(&[
+            (
+                "[request('http://api.example.com:9000/') for _ in range(3)], request('http://api.example.com:9001/')",
+                r#"[[502,502,"IncompleteRead"],502]"#,
+            ),
+            ("silent.recv(1)", "b''"),
+        ]);
         probe.finish();
-        let details: Vec<_> = lab.log().0.iter().filter_map(|record| record["detail"].as_str().map(str::to_owned)).collect();
-        for part in ["not a valid HTTP request", "too large", "the origin gave no valid response", "response broke off", "cannot connect to the origin", "no whole greeting"] {
+        let details: Vec<_> =
+            lab.log().0.iter().filter_map(|record| record["detail"].as_str().map(str::to_owned)).collect();
+        for part in [
+            "not a valid HTTP request",
+            "too large",
+            "the origin gave no valid response",
+            "response broke off",
+            "cannot connect to the origin",
+            "no whole greeting",
+        ] {
             assert!(details.iter().any(|detail| detail.contains(part)), "{part}: {details:#?}");
         }
     });

@@ -5,12 +5,19 @@ use std::{
     process::{Command, Stdio},
 };
 
-use lab::{BINARY, Background, DIR, Log, Probe, chmod, enforcer, eventually, granting, network::*, probe, ran, servers::start_in_world, sh, write};
+use lab::{
+    BINARY, Background, DIR, Log, Probe, chmod, enforcer, eventually, granting, network::*, probe, ran,
+    servers::start_in_world, sh, write,
+};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
 fn run_cgroups() -> Vec<std::path::PathBuf> {
-    std::fs::read_dir("/sys/fs/cgroup").unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()).collect()
+    std::fs::read_dir("/sys/fs/cgroup")
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| path.is_dir())
+        .collect()
 }
 
 fn add_user() {
@@ -32,7 +39,7 @@ fn status_and_signals_pass_through_and_nothing_is_left() {
         ran(&mut enforcer(&["run", "--no-such-flag", "--", "true"])).fails(2, "--no-such-flag");
 
         let mut probe = lab.guard("", &[]);
-        probe.ask("import signal\nsignal.signal(signal.SIGUSR1, lambda *_: print('\"caught\"', flush=True))");
+        probe.ask("import signal\nsignal.signal(signal.SIGUSR1, lambda *_: os.write(1, b'\"caught\"\\n'))");
         probe.process.signal(Signal::SIGUSR1);
         assert_eq!(probe.answer(), "caught");
         probe.process.signal(Signal::SIGTERM);
@@ -65,7 +72,8 @@ fn the_command_never_starts_without_a_whole_guard() {
         with("unshare -m sh -c 'umount /sys/fs/cgroup; exec \"$@\"' -").fails(125, "mount -t cgroup2");
         with("setpriv --reuid=65534 --regid=65534 --clear-groups env PATH=/nowhere").fails(125, "run this as root");
         ran(&mut lab.run("[[allow]]\ndestinaton = \"a.example\"", &touch)).fails(125, "did you mean `destination`");
-        ran(&mut lab.run("", &[&["--log", "/proc/version/log"], &touch[..]].concat())).fails(125, "cannot write the log");
+        ran(&mut lab.run("", &[&["--log", "/proc/version/log"], &touch[..]].concat()))
+            .fails(125, "cannot write the log");
         // A program that sits alone on the cgroup above forbids ours on that one hook.
         let alone = "import ctypes
 code, licence = ctypes.create_string_buffer(struct.pack('BBhi', 0xb7, 0, 0, 1) + struct.pack('BBhi', 0x95, 0, 0, 0)), ctypes.create_string_buffer(b'GPL')
@@ -88,15 +96,22 @@ fn even_root_cannot_undo_its_guard() {
     lab::test(|lab| {
         lab::daemon::contract("other", "");
         let _daemon = lab::Daemon::start(&[]);
-        let (contract, log) = (write(format!("{DIR}/project/policies/contract.toml"), ""), format!("{DIR}/project/run.jsonl"));
+        let (contract, log) =
+            (write(format!("{DIR}/project/policies/contract.toml"), ""), format!("{DIR}/project/run.jsonl"));
         let open_socket = in_world(|| std::net::TcpListener::bind((OTHER, 9000)).unwrap());
         let inherit = format!("exec 5<>/dev/tcp/{OTHER}/9000 6</ 7</etc/passwd; exec \"$@\"");
         let mut command = Command::new("bash");
-        command.args(["-c", &inherit, "-", BINARY, "run", "--user", "root", "--log", &log, "--policy"]).arg(&contract).arg("--").args(probe::COMMAND);
+        command
+            .args(["-c", &inherit, "-", BINARY, "run", "--user", "root", "--log", &log, "--policy"])
+            .arg(&contract)
+            .arg("--")
+            .args(probe::COMMAND);
         let mut probe = Probe::start(&mut command);
         drop(open_socket);
         lab.wire.clear();
-        let each = |action: &str, paths: &str| format!("'done' in [attempt(lambda: ({action}, 'done')[1]) for path in {paths}]");
+        let each = |action: &str, paths: &str| {
+            format!("'done' in [attempt(lambda: ({action}, 'done')[1]) for path in {paths}]")
+        };
         probe.expect(&[
             ("sh('grep -E \"^(Cap|NoNewPrivs)\" /proc/self/status | cut -f 2 | sort -u')", "0000000000000000\n1"),
             ("os.getuid(), sorted(int(pid) for pid in os.listdir('/proc') if pid.isdigit())", "[0,[1,2]]"),
@@ -119,7 +134,8 @@ fn even_root_cannot_undo_its_guard() {
         probe.finish();
         lab.wire.assert_lacks("leak");
         Log::read(log).find(json!({ "verdict": "deny", "uid": 0 }));
-        sh(format!("bash -c '{BINARY} run -- true < /dev/tcp/{OTHER}/7000'")).fails(125, "standard input is a network socket");
+        sh(format!("bash -c '{BINARY} run -- true < /dev/tcp/{OTHER}/7000'"))
+            .fails(125, "standard input is a network socket");
     });
 }
 
@@ -129,7 +145,9 @@ fn a_caller_without_root_keeps_environment_limits_and_rights() {
         add_user();
         write("/etc/sudoers.d/lab", "dev ALL=(root) NOPASSWD: ALL\nDefaults !fqdn\n");
         chmod(write("/srv/secret.toml", ""), 0o600);
-        let as_dev = |script: &str| ran(Command::new("setpriv").args(["--reuid=1500", "--regid=1500", "--clear-groups", "bash", "-c", script]));
+        let as_dev = |script: &str| {
+            ran(Command::new("setpriv").args(["--reuid=1500", "--regid=1500", "--clear-groups", "bash", "-c", script]))
+        };
         let script = "umask 027; ulimit -Sn 777; export TOKEN='a b' HOME=/tmp PATH=$PATH:/extra
             agent-enforcer run --allow api.example.com --log mine.jsonl -- bash -c 'echo $(id -un) $(umask) $(ulimit -n) $TOKEN $HOME ${PATH##*:} $PWD ${SUDO_USER-none} $(cat <&3); curl -so /dev/null https://api.example.com/' 3<<<passed";
         assert_eq!(as_dev(script).ok(), format!("dev 0027 777 a b /tmp /extra {DIR} none passed\n"));
@@ -144,11 +162,25 @@ fn a_caller_without_root_keeps_environment_limits_and_rights() {
 fn an_interactive_shell_has_job_control_and_cannot_type_into_the_terminal() {
     lab::test(|_| {
         use rustix::pty;
-        let master = pty::openpt(pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY | pty::OpenptFlags::CLOEXEC).unwrap();
+        let master =
+            pty::openpt(pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY | pty::OpenptFlags::CLOEXEC).unwrap();
         pty::unlockpt(&master).unwrap();
-        let slave = std::fs::File::from(pty::ioctl_tiocgptpeer(&master, pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY | pty::OpenptFlags::CLOEXEC).unwrap());
+        let slave = std::fs::File::from(
+            pty::ioctl_tiocgptpeer(
+                &master,
+                pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY | pty::OpenptFlags::CLOEXEC,
+            )
+            .unwrap(),
+        );
         let stream = || Stdio::from(slave.try_clone().unwrap());
-        let _outer = Background::start(Command::new("setsid").args(["--ctty", "bash", "--norc", "--noediting", "-i"]).env("PS1", "outer> ").stdin(stream()).stdout(stream()).stderr(stream()));
+        let _outer = Background::start(
+            Command::new("setsid")
+                .args(["--ctty", "bash", "--norc", "--noediting", "-i"])
+                .env("PS1", "outer> ")
+                .stdin(stream())
+                .stdout(stream())
+                .stderr(stream()),
+        );
         rustix::io::ioctl_fionbio(&master, true).unwrap();
         let (mut terminal, mut screen) = (std::fs::File::from(master), String::new());
         let mut press = |keys: &str, wanted: &str| {
@@ -161,7 +193,9 @@ fn an_interactive_shell_has_job_control_and_cannot_type_into_the_terminal() {
                 screen += &String::from_utf8_lossy(&bytes);
                 screen[seen..].contains(wanted).then_some(())
             });
-            assert!(!["no job control", "annot set", "can't access tty"].iter().any(|complaint| screen.contains(complaint)));
+            assert!(
+                !["no job control", "annot set", "can't access tty"].iter().any(|complaint| screen.contains(complaint))
+            );
         };
         press("", "outer> ");
         press("agent-enforcer run -- env PS1='inner$? ' dash -i\n", "inner0 ");
@@ -171,7 +205,10 @@ fn an_interactive_shell_has_job_control_and_cannot_type_into_the_terminal() {
         press("fg\n", "exec sleep");
         std::thread::sleep(std::time::Duration::from_millis(200) * lab::slowness());
         press("\x03", "inner130 ");
-        press("python3 -ISc 'import fcntl, termios; fcntl.ioctl(0, termios.TIOCSTI, b\"x\")'\n", "Operation not permitted");
+        press(
+            "python3 -ISc 'import fcntl, termios; fcntl.ioctl(0, termios.TIOCSTI, b\"x\")'\n",
+            "Operation not permitted",
+        );
         press("exit 5\n", "outer> ");
         press("echo status=$?\n", "status=5");
         // The whole run as a job of the outer shell.
@@ -189,13 +226,30 @@ fn git_over_ssh_works_with_a_shared_agent() {
         add_user();
         lab.git_repository();
         sh("mkdir /run/sshd; for key in host user; do ssh-keygen -qt ed25519 -N '' -f /srv/$key; done; chown -R dev www").ok();
-        let config = write("/srv/sshd_config", "HostKey /srv/host\nAuthorizedKeysFile /srv/user.pub\nStrictModes no\nPidFile none\nKexAlgorithms curve25519-sha256\n");
+        let config = write(
+            "/srv/sshd_config",
+            "HostKey /srv/host\nAuthorizedKeysFile /srv/user.pub\nStrictModes no\nPidFile none\nKexAlgorithms curve25519-sha256\n",
+        );
         let _server = start_in_world(Command::new("/usr/sbin/sshd").arg("-Df").arg(config), API, 22);
-        let _agent = Background::start(Command::new("ssh-agent").args(["-D", "-a", "/run/ssh-agent"]).stdout(Stdio::null()));
-        eventually("the agent", || (sh("SSH_AUTH_SOCK=/run/ssh-agent ssh-add -q /srv/user; rm /srv/user").status == 0).then_some(()));
+        let _agent =
+            Background::start(Command::new("ssh-agent").args(["-D", "-a", "/run/ssh-agent"]).stdout(Stdio::null()));
+        eventually("the agent", || {
+            (sh("SSH_AUTH_SOCK=/run/ssh-agent ssh-add -q /srv/user; rm /srv/user").status == 0).then_some(())
+        });
         let clone = |options: &[&str]| {
-            let mut command = lab.run(&granting(&["tcp://git.example.com:22"]), &[&["--user", "root", "--fail-on-denial"], options, &["--", "git", "clone", "-q", "dev@git.example.com:/srv/lab/www/repo.git"]].concat());
-            ran(command.env("SSH_AUTH_SOCK", "/run/ssh-agent").env("GIT_SSH_COMMAND", "ssh -oBatchMode=yes -oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null"))
+            let mut command = lab.run(
+                &granting(&["tcp://git.example.com:22"]),
+                &[
+                    &["--user", "root", "--fail-on-denial"],
+                    options,
+                    &["--", "git", "clone", "-q", "dev@git.example.com:/srv/lab/www/repo.git"],
+                ]
+                .concat(),
+            );
+            ran(command.env("SSH_AUTH_SOCK", "/run/ssh-agent").env(
+                "GIT_SSH_COMMAND",
+                "ssh -oBatchMode=yes -oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null",
+            ))
         };
         clone(&[]).fails(128, "Permission denied");
         clone(&["--share-socket", "/run/ssh-agent"]).ok();

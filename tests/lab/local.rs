@@ -12,7 +12,11 @@ use serde_json::json;
 #[test]
 fn a_workload_reaches_its_own_listeners_and_none_of_the_hosts() {
     lab::test(|lab| {
-        let (hidden, hidden_udp, granted) = (TcpListener::bind("[::]:9000").unwrap(), UdpSocket::bind("[::]:9000").unwrap(), TcpListener::bind("[::]:9001").unwrap());
+        let (hidden, hidden_udp, granted) = (
+            TcpListener::bind("[::]:9000").unwrap(),
+            UdpSocket::bind("[::]:9000").unwrap(),
+            TcpListener::bind("[::]:9001").unwrap(),
+        );
         hidden.set_nonblocking(true).and(hidden_udp.set_nonblocking(true)).unwrap();
         let mut probe = lab.guard(&granting(&["tcp://localhost:9001"]), &[]);
         probe.expect(&[
@@ -36,7 +40,8 @@ fn a_workload_reaches_its_own_listeners_and_none_of_the_hosts() {
 /// Whether the workload's echo server answers, over TCP and over UDP.
 fn answers(address: &str, port: u16) -> (bool, bool) {
     let (peer, wait) = (SocketAddr::new(address.parse().unwrap(), port), Duration::from_millis(300) * slowness());
-    let tcp = TcpStream::connect_timeout(&peer, wait).and_then(|mut stream| stream.write_all(b"hi").and_then(|()| stream.read_exact(&mut [0; 2])));
+    let tcp = TcpStream::connect_timeout(&peer, wait)
+        .and_then(|mut stream| stream.write_all(b"hi").and_then(|()| stream.read_exact(&mut [0; 2])));
     let udp = UdpSocket::bind("[::]:0").unwrap();
     udp.set_read_timeout(Some(wait)).and_then(|()| udp.send_to(b"hi", peer)).unwrap();
     (tcp.is_ok(), udp.recv(&mut [0; 2]).is_ok())
@@ -47,7 +52,10 @@ fn outside_connections_are_answered_only_on_listen_ports() {
     lab::test(|lab| {
         let mut probe = lab.guard("listen = [8000, { port = \"8001-8002\", from = [\"93.184.215.0/24\"] }]", &[]);
         probe.ask("[serve('::', port, kind) for port in (8000, 8001, 8003) for kind in (SOCK_STREAM, SOCK_DGRAM)]");
-        assert_eq!([answers("127.0.0.1", 8000), answers("::1", 8001), answers("127.0.0.1", 8003)], [(true, true), (true, true), (false, false)]);
+        assert_eq!(
+            [answers("127.0.0.1", 8000), answers("::1", 8001), answers("127.0.0.1", 8003)],
+            [(true, true), (true, true), (false, false)]
+        );
         assert_eq!(in_world(|| [answers(HOST, 8000), answers(HOST, 8003), answers(HOST6, 8001)]), [(false, false); 3]);
         lab.wire.assert_silent();
         assert_eq!(in_world(|| answers(HOST, 8001)), (true, true));

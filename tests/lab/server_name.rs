@@ -6,11 +6,17 @@ use serde_json::json;
 #[test]
 fn a_neighbour_on_a_granted_address_is_refused_at_once() {
     lab::test(|lab| {
-        let mut probe = lab.guard(&granting(&["api.example.com", "other.example.net", "neighbour.example.org:8443"]), &[]);
-        probe.expect(&[("https('api.example.com'), len(resolve('api.example.com') + resolve('other.example.net'))", "[200,4]")]);
+        let mut probe =
+            lab.guard(&granting(&["api.example.com", "other.example.net", "neighbour.example.org:8443"]), &[]);
+        probe.expect(&[(
+            "https('api.example.com'), len(resolve('api.example.com') + resolve('other.example.net'))",
+            "[200,4]",
+        )]);
         lab.origin.server_names();
         lab.wire.clear();
-        let mut times: Vec<_> = (0..5).map(|_| probe.ask("first = hello('neighbour.example.org')\ntimed(lambda: greet(API, first))")).collect();
+        let mut times: Vec<_> = (0..5)
+            .map(|_| probe.ask("first = hello('neighbour.example.org')\ntimed(lambda: greet(API, first))"))
+            .collect();
         assert!(times.iter().all(|timed| timed[0] == "ECONNABORTED"), "{times:?}");
         times.sort_by(|a, b| a[1].as_f64().partial_cmp(&b[1].as_f64()).unwrap());
         assert!(times[2][1].as_f64().unwrap() < 0.1 * f64::from(lab::slowness()), "{times:?}");
@@ -71,7 +77,12 @@ len(resolve('api.example.com'))";
         ]);
         lab.wire.clear();
         probe.expect(&[("https('api.example.com')", "200")]);
-        let hellos = lab.wire.take().into_iter().filter(|packet| packet.payload.windows(15).any(|window| window == b"api.example.com")).count();
+        let hellos = lab
+            .wire
+            .take()
+            .into_iter()
+            .filter(|packet| packet.payload.windows(15).any(|window| window == b"api.example.com"))
+            .count();
         assert_eq!(hellos, 2, "the server asked for a second hello");
         probe.finish().ok();
     });
@@ -81,7 +92,11 @@ len(resolve('api.example.com'))";
 fn connections_that_lose_packets_pass() {
     lab::test(|lab| {
         // Every third segment with data is lost: once on the way, and once on the host before our hook.
-        let lossy = |hook, of| format!("nft 'table inet loss {{ chain c {{ type filter hook {hook} priority 0; tcp dport 443 meta length > 100 numgen inc mod 3 == {of} counter drop; }}; }}'");
+        let lossy = |hook, of| {
+            format!(
+                "nft 'table inet loss {{ chain c {{ type filter hook {hook} priority 0; tcp dport 443 meta length > 100 numgen inc mod 3 == {of} counter drop; }}; }}'"
+            )
+        };
         let mut probe = lab.guard(&granting(&["api.example.com"]), &["--fail-on-denial"]);
         let split = "first = hello('api.example.com')\n[greet(API, first[:100], first[100:200], first[200:]) for _ in range(2)], https('api.example.com')";
         probe.ask("resolve('api.example.com')");

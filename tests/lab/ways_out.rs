@@ -8,7 +8,13 @@ use serde_json::json;
 #[test]
 fn no_name_that_is_not_granted_reaches_any_server() {
     lab::test(|lab| {
-        let mut probe = lab.guard(&format!("deny = [\"secret.example.com\", \"{OTHER}\"]\n{}", granting(&["*.example.com", "tcp://93.184.216.0/24:*"])), &[]);
+        let mut probe = lab.guard(
+            &format!(
+                "deny = [\"secret.example.com\", \"{OTHER}\"]\n{}",
+                granting(&["*.example.com", "tcp://93.184.216.0/24:*"])
+            ),
+            &[],
+        );
         let names = r"('leak.example.org', 'example.com.example.org', 'xexample.com', 'SeCrEt.ExAmPlE.CoM', 'a b.example.com', 'a\0.example.com', '1.0.0.10.in-addr.arpa')";
         probe.expect(&[
             (&format!("{{dig(name, kind, server, tcp) for name in {names} for kind in (1, 16, 28, 255) for server in (DNS, OTHER_DNS, API6) for tcp in (False, True)}}"), "{'NXDOMAIN 0'}"),
@@ -21,11 +27,21 @@ fn no_name_that_is_not_granted_reaches_any_server() {
         assert_eq!(lab.dns.asked(), [""; 0]);
         lab.wire.assert_silent();
         // Whatever else a granted query holds stays behind.
-        lab.dns.script(|response| response.edns.as_ref().is_none_or(|edns| edns.options().as_ref().is_empty()).then_some(std::time::Duration::ZERO));
+        lab.dns.script(|response| {
+            response
+                .edns
+                .as_ref()
+                .is_none_or(|edns| edns.options().as_ref().is_empty())
+                .then_some(std::time::Duration::ZERO)
+        });
         probe.expect(&[("s.send(question('api.example.com', edns=1232)[:-2] + struct.pack('!HHH', 10, 65001, 6) + b'secret')\nverdict(s.recv(512))", "NOERROR 1")]);
         // As in a container, where anyone may bind low ports.
         sh("echo 0 > /proc/sys/net/ipv4/ip_unprivileged_port_start").ok();
-        probe.expect(&[("serve('127.0.0.53', 53, SOCK_DGRAM)", "EPERM"), ("serve('::1', 53)", "EPERM"), ("serve('127.0.0.53', 54)", "54")]);
+        probe.expect(&[
+            ("serve('127.0.0.53', 53, SOCK_DGRAM)", "EPERM"),
+            ("serve('::1', 53)", "EPERM"),
+            ("serve('127.0.0.53', 54)", "54"),
+        ]);
     });
 }
 
@@ -34,7 +50,11 @@ fn no_other_kind_of_socket_gets_out() {
     lab::test(|lab| {
         sh("echo 0x607 > /proc/sys/net/ipv4/tcp_fastopen").ok();
         let mut probe = lab.guard(&granting(&["api.example.com", "udp://93.184.216.34:7001"]), &["--user", "root"]);
-        let is_refused = |code: &str| format!("attempt(lambda: {code}) in ('EPERM', 'ENOSYS', 'EPROTONOSUPPORT', 'EAFNOSUPPORT', 'ESOCKTNOSUPPORT')");
+        let is_refused = |code: &str| {
+            format!(
+                "attempt(lambda: {code}) in ('EPERM', 'ENOSYS', 'EPROTONOSUPPORT', 'EAFNOSUPPORT', 'ESOCKTNOSUPPORT')"
+            )
+        };
         probe.expect(&[
             ("len(resolve('api.example.com'))", "2"),
             ("make(OTHER).sendto(b'data in a SYN', MSG_FASTOPEN, (OTHER, 7000))", "EPERM"),
@@ -58,7 +78,10 @@ fn no_other_kind_of_socket_gets_out() {
             ("sh('unshare -Urn python3 -ISc \"import socket; socket.create_connection((\\'93.184.216.35\\', 7000))\"; unshare -UCm true') != ''", "true"),
         ]);
         lab.wire.assert_silent();
-        probe.expect(&[("udp(API, 7001, sock=s) if s.connect((API, 7001)) is None else 0", "ok"), ("s.connect((OTHER, 7001))\ns.send(b'leak')", "EPERM")]);
+        probe.expect(&[
+            ("udp(API, 7001, sock=s) if s.connect((API, 7001)) is None else 0", "ok"),
+            ("s.connect((OTHER, 7001))\ns.send(b'leak')", "EPERM"),
+        ]);
         lab.wire.assert_lacks("leak");
         // Fast Open to a granted address still shows its hello.
         probe.expect(&[("s = make(API)\ns.setblocking(True)\ns.sendto(hello('neighbour.example.org'), MSG_FASTOPEN, (API, 443))\ns.recv(1)", "ECONNABORTED")]);
@@ -78,9 +101,11 @@ fn no_host_service_acts_for_the_workload() {
         };
         let mut hosts = vec![listen("/run/docker.sock"), listen("/tmp/tmux"), listen(&format!("{DIR}/mux.tmp"))];
         std::fs::rename(format!("{DIR}/mux.tmp"), format!("{DIR}/mux")).unwrap();
-        let (datagrams, shared) = (UnixDatagram::bind("/tmp/log").unwrap(), [listen("/run/agent.sock"), listen("/tmp/agent.sock")]);
+        let (datagrams, shared) =
+            (UnixDatagram::bind("/tmp/log").unwrap(), [listen("/run/agent.sock"), listen("/tmp/agent.sock")]);
         chmod("/tmp/log", 0o777);
-        let hidden = UnixListener::bind_addr(&std::os::unix::net::SocketAddr::from_abstract_name("bus").unwrap()).unwrap();
+        let hidden =
+            UnixListener::bind_addr(&std::os::unix::net::SocketAddr::from_abstract_name("bus").unwrap()).unwrap();
         let mut probe = lab.guard("", &["--share-socket", "/run/agent.sock", "--share-socket", "/tmp/agent.sock"]);
         probe.expect(&[
             ("'ok' in [attempt(lambda: unix(path)) for path in ('/run/docker.sock', '/var/run/docker.sock', '/tmp/tmux', 'mux')]", "false"),
@@ -92,7 +117,10 @@ fn no_host_service_acts_for_the_workload() {
         // Every kernel of the test matrix has a BPF LSM, or a Landlock that can do this.
         hosts.extend([listen("/tmp/later"), hidden]);
         probe.expect(&[("'ok' in [attempt(lambda: unix(path)) for path in ('/tmp/later', '\\0bus')]", "false")]);
-        assert!(hosts.iter().all(|listener| listener.set_nonblocking(true).is_ok() && listener.accept().is_err()) && shared.iter().all(|listener| listener.accept().is_ok()));
+        assert!(
+            hosts.iter().all(|listener| listener.set_nonblocking(true).is_ok() && listener.accept().is_err())
+                && shared.iter().all(|listener| listener.accept().is_ok())
+        );
         assert!(datagrams.set_nonblocking(true).is_ok() && datagrams.recv(&mut [0; 8]).is_err());
     });
 }
@@ -103,8 +131,17 @@ fn nat_on_the_host_changes_no_verdict() {
         let rules = format!("ip daddr 151.101.0.1 dnat to {OTHER}; ip daddr 151.101.0.2 dnat to 151.101.0.1;");
         sh(format!("nft 'table ip nat {{ chain c {{ type nat hook output priority -100; {rules} }}; }}'")).ok();
         let mut probe = lab.guard(&granting(&["tcp://151.101.0.1:7000", "udp://151.101.0.1:7000"]), &[]);
-        probe.expect(&[("tcp('151.101.0.2')", "EPERM"), ("udp('151.101.0.2')", "EPERM"), ("echo(connect('151.101.0.2', 7000, SOCK_DGRAM))", "EPERM"), ("tcp(OTHER)", "EPERM")]);
+        probe.expect(&[
+            ("tcp('151.101.0.2')", "EPERM"),
+            ("udp('151.101.0.2')", "EPERM"),
+            ("echo(connect('151.101.0.2', 7000, SOCK_DGRAM))", "EPERM"),
+            ("tcp(OTHER)", "EPERM"),
+        ]);
         lab.wire.assert_silent();
-        probe.expect(&[("tcp('151.101.0.1')", "ok"), ("udp('151.101.0.1')", "ok"), ("echo(connect('151.101.0.1', 7000, SOCK_DGRAM))", "ok")]);
+        probe.expect(&[
+            ("tcp('151.101.0.1')", "ok"),
+            ("udp('151.101.0.1')", "ok"),
+            ("echo(connect('151.101.0.1', 7000, SOCK_DGRAM))", "ok"),
+        ]);
     });
 }

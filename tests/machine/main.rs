@@ -1,19 +1,11 @@
 //! What needs a whole machine: systemd, the package, and a clock that may be set. It runs only in a VM.
 
-use std::{
-    process::Command,
-    sync::OnceLock,
-    time::Duration,
-};
+use std::{process::Command, sync::OnceLock, time::Duration};
 
 use jiff::{SignedDuration, Timestamp};
 use lab::{
-    LOG, Lab, Log, Probe, chmod, eventually, grant, granting,
-    log::await_record,
-    network::*,
-    probe,
-    seal::Tools,
-    sh, slowness, write,
+    LOG, Lab, Log, Probe, chmod, eventually, grant, granting, log::await_record, network::*, probe, seal::Tools, sh,
+    slowness, write,
 };
 use serde_json::json;
 
@@ -21,7 +13,10 @@ use serde_json::json;
 fn machine() -> &'static Lab {
     static LAB: OnceLock<Lab> = OnceLock::new();
     LAB.get_or_init(|| {
-        assert!(std::fs::read_to_string("/proc/cmdline").unwrap().contains("systemd.unit=lab.target"), "this suite changes the machine; run `cargo xtask vm`");
+        assert!(
+            std::fs::read_to_string("/proc/cmdline").unwrap().contains("systemd.unit=lab.target"),
+            "this suite changes the machine; run `cargo xtask vm`"
+        );
         let deb = std::fs::read(std::env::var("LAB_DEB").unwrap()).unwrap();
         Tools::find().install();
         let lab = Lab::on_this_network();
@@ -37,7 +32,7 @@ fn machine() -> &'static Lab {
 
 fn contract(agent: &str, text: &str) {
     write(format!("/etc/agent-enforcer/policies/{agent}.toml"), text);
-    sh("systemctl reload agent-enforcer").ok();
+    sh("systemctl reload agent-enforcer || { journalctl -n 20; false; }").ok();
 }
 
 #[test]
@@ -47,7 +42,8 @@ fn the_package_installs_and_does_the_main_job() {
         /usr/bin/agent-enforcer validate-policy --policy doc/agent-enforcer/policies/minimal.toml")
     .ok();
     lab.wire.clear();
-    sh("/usr/bin/agent-enforcer run --allow api.example.com -- curl -sS https://other.example.net/").fails(6, "--allow 'other.example.net'");
+    sh("/usr/bin/agent-enforcer run --allow api.example.com -- curl -sS https://other.example.net/")
+        .fails(6, "--allow 'other.example.net'");
     lab.wire.assert_silent();
     sh("/usr/bin/agent-enforcer run --allow api.example.com -- curl -fsS https://api.example.com/").ok();
     sh("/usr/bin/agent-enforcer verify").ok();
@@ -72,7 +68,11 @@ fn the_drop_in_guards_a_unit_before_its_first_instruction() {
     contract("worker", &(granting(&["tcp://api.example.com:7000"]) + &grant("other.example.net", "methods = \"GET\"")));
     sh("systemctl start worker").ok();
     let mut probe = Probe::start(Command::new("sh").args(["-c", "cat from-unit & exec cat > to-unit"]));
-    let is_refused = |code: &str| format!("attempt(lambda: {code}) in ('EPERM', 'EACCES', 'ENOENT', 'EROFS', 'ENOSYS', 'EAFNOSUPPORT', 'ECONNREFUSED')");
+    let is_refused = |code: &str| {
+        format!(
+            "attempt(lambda: {code}) in ('EPERM', 'EACCES', 'ENOENT', 'EROFS', 'ENOSYS', 'EAFNOSUPPORT', 'ECONNREFUSED')"
+        )
+    };
     let ways = [
         "tcp(OTHER)",
         "unix('/run/docker.sock')",
@@ -120,10 +120,17 @@ fn a_deadline_is_right_after_the_clock_steps() {
     let lab = machine();
     let start = Timestamp::now();
     let set_clock = |hours| sh(format!("date -s @{}", (start + SignedDuration::from_hours(hours)).as_second())).ok();
-    contract("timed", &(grant("tcp://api.example.com:7000", &format!("expires_at = {}", start + Duration::from_secs(7200))) + &granting(&["tcp://other.example.net:7000"])));
+    contract(
+        "timed",
+        &(grant("tcp://api.example.com:7000", &format!("expires_at = {}", start + Duration::from_secs(7200)))
+            + &granting(&["tcp://other.example.net:7000"])),
+    );
     let mut probe = Probe::in_cgroup("timed");
     sh("/usr/bin/agent-enforcer attach --agent timed --cgroup timed").ok();
-    probe.expect(&[("held, lasting = connect('api.example.com', 7000), connect('other.example.net', 7000)\necho(held)", "ok")]);
+    probe.expect(&[(
+        "held, lasting = connect('api.example.com', 7000), connect('other.example.net', 7000)\necho(held)",
+        "ok",
+    )]);
     set_clock(1);
     probe.expect(&[("echo(held)", "ok")]);
     // With the daemon down, the kernel alone must notice.

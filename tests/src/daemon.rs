@@ -1,10 +1,6 @@
 //! The daemon in the lab.
 
-use std::{
-    os::unix::net::UnixDatagram,
-    process::Stdio,
-    time::Duration,
-};
+use std::{os::unix::net::UnixDatagram, process::Stdio, time::Duration};
 
 use serde_json::Value;
 
@@ -50,7 +46,11 @@ impl Daemon {
         let path = format!("/run/notify-{:08x}", fastrand::u32(..));
         let notices = UnixDatagram::bind(&path).unwrap();
         notices.set_read_timeout(Some(Duration::from_millis(100))).unwrap();
-        command.args(["daemon", "--policies", POLICIES]).args(arguments).env("NOTIFY_SOCKET", &path).env("AGENT_ENFORCER_LOG", "warn");
+        command
+            .args(["daemon", "--policies", POLICIES])
+            .args(arguments)
+            .env("NOTIFY_SOCKET", &path)
+            .env("AGENT_ENFORCER_LOG", "warn");
         let mut process = Background::start(command.stdin(Stdio::null()).stdout(stdout));
         let mut notice = [0; 256];
         while !notices.recv(&mut notice).is_ok_and(|len| notice[..len].starts_with(b"READY=1")) {
@@ -66,7 +66,13 @@ impl Daemon {
     /// A field of its `/proc/PID/status`.
     pub fn field(&self, name: &str) -> String {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).unwrap().trim().trim_end_matches(" kB").into()
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))
+            .unwrap()
+            .trim()
+            .trim_end_matches(" kB")
+            .into()
     }
 
     pub fn stop(mut self) {

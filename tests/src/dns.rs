@@ -48,7 +48,9 @@ impl Dns {
     pub(crate) fn start() -> Self {
         let dns = Self { state: Arc::default(), tasks: Mutex::default() };
         ZONE.iter().for_each(|(name, data)| dns.set(name, data, 60));
-        [DNS, OTHER_DNS].into_iter().for_each(|address| in_world(|| dns.listen(SocketAddr::new(address.parse().unwrap(), 53))));
+        [DNS, OTHER_DNS]
+            .into_iter()
+            .for_each(|address| in_world(|| dns.listen(SocketAddr::new(address.parse().unwrap(), 53))));
         dns
     }
 
@@ -85,7 +87,9 @@ impl Dns {
 }
 
 pub fn record(name: &Name, ttl: u32, data: &str) -> Record {
-    let data = data.parse::<IpAddr>().map_or_else(|_| RData::CNAME(rdata::CNAME(format!("{data}.").parse().unwrap())), RData::from);
+    let data = data
+        .parse::<IpAddr>()
+        .map_or_else(|_| RData::CNAME(rdata::CNAME(format!("{data}.").parse().unwrap())), RData::from);
     Record::from_rdata(name.clone(), ttl, data)
 }
 
@@ -98,13 +102,18 @@ fn answer(state: &Mutex<State>, bytes: &[u8], is_udp: bool) -> Option<(Vec<u8>, 
     for _ in 0..8 {
         let text = name.to_lowercase().to_ascii();
         let text = text.trim_end_matches('.');
-        let mut keys = std::iter::once(text.to_owned()).chain(text.match_indices('.').map(|(dot, _)| format!("*{}", &text[dot..])));
+        let mut keys = std::iter::once(text.to_owned())
+            .chain(text.match_indices('.').map(|(dot, _)| format!("*{}", &text[dot..])));
         let Some((data, ttl)) = keys.find_map(|key| state.zone.get(&key)) else {
             message.metadata.response_code = ResponseCode::NXDomain;
             break;
         };
         let before = message.answers.len();
-        message.answers.extend(data.iter().map(|data| record(&name, *ttl, data)).filter(|record| [kind, RecordType::CNAME].contains(&record.record_type())));
+        message.answers.extend(
+            data.iter()
+                .map(|data| record(&name, *ttl, data))
+                .filter(|record| [kind, RecordType::CNAME].contains(&record.record_type())),
+        );
         match message.answers[before..].last().map(|record| &record.data) {
             Some(RData::CNAME(target)) => name = target.0.clone(),
             _ => break,
@@ -112,7 +121,10 @@ fn answer(state: &Mutex<State>, bytes: &[u8], is_udp: bool) -> Option<(Vec<u8>, 
     }
     let delay = state.script.as_mut().map_or(Some(Duration::ZERO), |script| script(&mut message))?;
     let bytes = message.to_vec().unwrap();
-    Some((if is_udp && bytes.len() > message.max_payload().into() { message.truncate().to_vec().unwrap() } else { bytes }, delay))
+    Some((
+        if is_udp && bytes.len() > message.max_payload().into() { message.truncate().to_vec().unwrap() } else { bytes },
+        delay,
+    ))
 }
 
 async fn serve_udp(state: Arc<Mutex<State>>, socket: UdpSocket) {

@@ -5,6 +5,7 @@
 pub mod daemon;
 pub mod dns;
 pub mod log;
+pub mod model;
 pub mod network;
 pub mod origin;
 pub mod pki;
@@ -21,6 +22,8 @@ use std::{
     process::{Child, Command, Output, Stdio},
     time::{Duration, Instant},
 };
+
+use rustix::process::{Resource, Rlimit};
 
 pub use self::{daemon::Daemon, log::Log, probe::Probe};
 
@@ -42,7 +45,10 @@ pub struct Lab {
 /// Runs `body` in a fresh lab. Call it first thing in a `#[test]`.
 pub fn test<F: FnOnce(&Lab)>(body: F) {
     // The closure's type is named "crate::module::test::{{closure}}".
-    let name = std::any::type_name::<F>().split_once("::").and_then(|(_, rest)| rest.strip_suffix("::{{closure}}")).expect("a closure inside a test");
+    let name = std::any::type_name::<F>()
+        .split_once("::")
+        .and_then(|(_, rest)| rest.strip_suffix("::{{closure}}"))
+        .expect("a closure inside a test");
     if seal::is_inside() {
         body(&Lab::build());
     } else {
@@ -71,6 +77,8 @@ impl Lab {
 
     /// In a virtual machine without a network card, the machine itself is the lab.
     pub fn on_this_network() -> Self {
+        let files = rustix::process::getrlimit(Resource::Nofile);
+        rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
         network::build();
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
         let pki = std::sync::Arc::new(pki::Pki::new());
@@ -125,7 +133,9 @@ pub fn write(path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> PathBuf {
     let path = path.as_ref();
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     let fresh = path.with_extension("fresh");
-    fs::write(&fresh, contents).and_then(|()| fs::rename(&fresh, path)).unwrap_or_else(|error| panic!("{}: {error}", path.display()));
+    fs::write(&fresh, contents)
+        .and_then(|()| fs::rename(&fresh, path))
+        .unwrap_or_else(|error| panic!("{}: {error}", path.display()));
     path.to_owned()
 }
 
@@ -145,7 +155,11 @@ impl From<Output> for Ran {
     fn from(output: Output) -> Self {
         use std::os::unix::process::ExitStatusExt;
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Self { status: output.status.code().unwrap_or_else(|| 128 + output.status.signal().unwrap()), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+        Self {
+            status: output.status.code().unwrap_or_else(|| 128 + output.status.signal().unwrap()),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        }
     }
 }
 
@@ -159,7 +173,10 @@ impl Ran {
 
     #[track_caller]
     pub fn fails(self, status: i32, message: &str) -> Self {
-        assert!(self.status == status && (self.stderr.contains(message) || self.stdout.contains(message)), "wanted {status} and {message:?}, got {self:#?}");
+        assert!(
+            self.status == status && (self.stderr.contains(message) || self.stdout.contains(message)),
+            "wanted {status} and {message:?}, got {self:#?}"
+        );
         self
     }
 

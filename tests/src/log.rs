@@ -10,12 +10,20 @@ impl Log {
     /// A line that is still being written is left for the next read.
     pub fn read(path: impl AsRef<Path>) -> Self {
         let text = std::fs::read_to_string(path).unwrap_or_default();
-        Self(text.split_inclusive('\n').filter(|line| line.ends_with("}\n")).filter_map(|line| serde_json::from_str(line).ok()).collect())
+        Self(
+            text.split_inclusive('\n')
+                .filter(|line| line.ends_with("}\n"))
+                .filter_map(|line| serde_json::from_str(line).ok())
+                .collect(),
+        )
     }
 
     /// The records that have every field of `pattern`. A null stands for a field that is absent.
     pub fn matching(&self, pattern: Value) -> Vec<&Value> {
-        self.0.iter().filter(|record| pattern.as_object().unwrap().iter().all(|(field, value)| record[field] == *value)).collect()
+        self.0
+            .iter()
+            .filter(|record| pattern.as_object().unwrap().iter().all(|(field, value)| record[field] == *value))
+            .collect()
     }
 
     /// How many attempts those stand for.
@@ -29,7 +37,9 @@ impl Log {
 
     #[track_caller]
     pub fn find(&self, pattern: Value) -> &Value {
-        self.matching(pattern.clone()).first().unwrap_or_else(|| panic!("no record matches {pattern}; the log has:\n{self}"))
+        self.matching(pattern.clone())
+            .first()
+            .unwrap_or_else(|| panic!("no record matches {pattern}; the log has:\n{self}"))
     }
 
     #[track_caller]
@@ -40,7 +50,11 @@ impl Log {
     #[track_caller]
     pub fn assert_clean(&self) {
         self.find(serde_json::json!({ "event": "run" }));
-        for pattern in [serde_json::json!({ "verdict": "deny" }), serde_json::json!({ "verdict": "would_deny" }), serde_json::json!({ "event": "lost" })] {
+        for pattern in [
+            serde_json::json!({ "verdict": "deny" }),
+            serde_json::json!({ "verdict": "would_deny" }),
+            serde_json::json!({ "event": "lost" }),
+        ] {
             self.assert_none(pattern);
         }
     }
@@ -50,7 +64,9 @@ impl std::fmt::Display for Log {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.0.iter().skip(self.0.len().saturating_sub(60)).try_for_each(|record| {
             let mut record = record.as_object().unwrap().clone();
-            record.retain(|field, _| !["v", "prev", "time", "grants", "hash", "seq", "uid", "pid"].contains(&field.as_str()));
+            record.retain(|field, _| {
+                !["v", "prev", "time", "grants", "hash", "seq", "uid", "pid"].contains(&field.as_str())
+            });
             writeln!(f, "{}", Value::Object(record))
         })
     }

@@ -24,7 +24,15 @@ pub const DNS: &str = "93.184.216.53";
 pub const OTHER_DNS: &str = "93.184.216.54";
 
 /// The world answers on every address of these.
-pub const WORLD: [&str; 7] = ["93.184.216.0/24", "151.101.0.0/16", "10.20.0.0/16", "2606:2800:220::/48", "fd00:20::/32", "64:ff9b::5db8:d800/120", "2002:5db8:d800::/40"];
+pub const WORLD: [&str; 7] = [
+    "93.184.216.0/24",
+    "151.101.0.0/16",
+    "10.20.0.0/16",
+    "2606:2800:220::/48",
+    "fd00:20::/32",
+    "64:ff9b::5db8:d800/120",
+    "2002:5db8:d800::/40",
+];
 
 /// TCP and UDP ports that echo.
 pub const ECHO_PORTS: [u16; 3] = [7000, 7001, 7002];
@@ -69,12 +77,21 @@ fn assert_sealed(name: &str, links: &[&str]) {
     let read = |file| std::fs::read_to_string(format!("/proc/thread-self/net/{file}")).unwrap();
     let devices = read("dev");
     // The kernel puts its tunnel devices, down and unconfigured, in every namespace.
-    let is_real = |link: &&str| !["tunl0", "sit0", "gre0", "gretap0", "erspan0", "ip6tnl0", "ip6gre0", "ip_vti0", "ip6_vti0"].contains(link);
-    let mut found: Vec<_> = devices.lines().filter_map(|line| Some(line.split_once(':')?.0.trim())).filter(is_real).collect();
+    let is_real = |link: &&str| {
+        !["tunl0", "sit0", "gre0", "gretap0", "erspan0", "ip6tnl0", "ip6gre0", "ip_vti0", "ip6_vti0"].contains(link)
+    };
+    let mut found: Vec<_> =
+        devices.lines().filter_map(|line| Some(line.split_once(':')?.0.trim())).filter(is_real).collect();
     found.sort_unstable();
     assert_eq!(found, links, "{name} is not sealed");
-    assert!(!read("route").lines().any(|route| route.split('\t').nth(7) == Some("00000000")), "{name} has a default route");
-    assert!(!read("ipv6_route").lines().any(|route| route.split(' ').nth(1) == Some("00") && !route.ends_with(" lo")), "{name} has a default route");
+    assert!(
+        !read("route").lines().any(|route| route.split('\t').nth(7) == Some("00000000")),
+        "{name} has a default route"
+    );
+    assert!(
+        !read("ipv6_route").lines().any(|route| route.split(' ').nth(1) == Some("00") && !route.ends_with(" lo")),
+        "{name} has a default route"
+    );
 }
 
 /// Runs `work` in the world's namespace. A socket made there stays there.
@@ -84,7 +101,11 @@ pub fn in_world<T>(work: impl FnOnce() -> T) -> T {
 
 pub fn in_namespace<T>(name: &str, work: impl FnOnce() -> T) -> T {
     let home = File::open("/proc/thread-self/ns/net").unwrap();
-    move_into_link_name_space(File::open(format!("/run/netns/{name}")).unwrap().as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+    move_into_link_name_space(
+        File::open(format!("/run/netns/{name}")).unwrap().as_fd(),
+        Some(LinkNameSpaceType::Network),
+    )
+    .unwrap();
     let result = work();
     move_into_link_name_space(home.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
     result
@@ -93,7 +114,11 @@ pub fn in_namespace<T>(name: &str, work: impl FnOnce() -> T) -> T {
 /// Connects a further namespace to the world, as a container engine would. Returns its address.
 pub fn add_namespace(name: &str, number: u8) -> String {
     let (inner, outer) = (format!("172.30.{number}.2"), format!("172.30.{number}.1"));
-    let routes: String = WORLD.iter().filter(|prefix| !prefix.contains(':')).map(|prefix| format!("route add {prefix} via {outer}\n")).collect();
+    let routes: String = WORLD
+        .iter()
+        .filter(|prefix| !prefix.contains(':'))
+        .map(|prefix| format!("route add {prefix} via {outer}\n"))
+        .collect();
     sh(format!(
         "ip netns add {name}
 ip -netns world -batch - <<END

@@ -56,7 +56,11 @@ impl Origin {
         let (state, mut web) = (Shared::default(), JoinSet::new());
         for (port, protocols) in [(443, &["h2", "http/1.1"][..]), (8443, &["http/1.1"]), (80, &[]), (8080, &[])] {
             let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-            let mut config = rustls::ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap().with_no_client_auth().with_cert_resolver(pki.clone());
+            let mut config = rustls::ServerConfig::builder_with_provider(provider)
+                .with_safe_default_protocol_versions()
+                .unwrap()
+                .with_no_client_auth()
+                .with_cert_resolver(pki.clone());
             config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().into()).collect();
             web.spawn(accept(listen(port), (!protocols.is_empty()).then(|| Arc::new(config)), state.clone()));
         }
@@ -68,7 +72,10 @@ impl Origin {
                 }
             });
         }
-        for (address, port) in [API, API6, OTHER, OTHER6, PRIVATE].into_iter().flat_map(|address| ECHO_PORTS.into_iter().chain([443]).map(move |port| (address, port))) {
+        for (address, port) in [API, API6, OTHER, OTHER6, PRIVATE]
+            .into_iter()
+            .flat_map(|address| ECHO_PORTS.into_iter().chain([443]).map(move |port| (address, port)))
+        {
             let socket = in_world(|| std::net::UdpSocket::bind((address, port)).unwrap());
             socket.set_nonblocking(true).unwrap();
             let socket = UdpSocket::from_std(socket).unwrap();
@@ -133,12 +140,27 @@ async fn serve(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, sta
 
 /// The query says how to answer: `status`, `type`, `to` (a Location), `wait` (ms), `bytes`, `hex`, `gzip`,
 /// `events` with `gap` (ms), `trailers`. Otherwise the answer describes the request.
-async fn respond(mut request: Request<Incoming>, state: Shared) -> Result<Response<BoxBody<Bytes, Infallible>>, Infallible> {
+async fn respond(
+    mut request: Request<Incoming>,
+    state: Shared,
+) -> Result<Response<BoxBody<Bytes, Infallible>>, Infallible> {
     let upgrade = request.headers().contains_key("upgrade").then(|| hyper::upgrade::on(&mut request));
     let (head, mut body) = request.into_parts();
-    let host = head.uri.authority().map(ToString::to_string).or_else(|| Some(head.headers.get("host")?.to_str().ok()?.into())).unwrap_or_default();
+    let host = head
+        .uri
+        .authority()
+        .map(ToString::to_string)
+        .or_else(|| Some(head.headers.get("host")?.to_str().ok()?.into()))
+        .unwrap_or_default();
     let uri = head.uri.path_and_query().map(ToString::to_string).unwrap_or_default();
-    let mut seen = Seen { method: head.method.to_string(), host, uri, version: format!("{:?}", head.version), headers: head.headers, body_bytes: 0 };
+    let mut seen = Seen {
+        method: head.method.to_string(),
+        host,
+        uri,
+        version: format!("{:?}", head.version),
+        headers: head.headers,
+        body_bytes: 0,
+    };
     let at = {
         let requests = &mut state.lock().unwrap().requests;
         requests.push(seen.clone());
@@ -152,22 +174,37 @@ async fn respond(mut request: Request<Incoming>, state: Shared) -> Result<Respon
     }
     let query = head.uri.query().unwrap_or_default();
     // `to` takes the rest of the query, so that redirects can nest.
-    let (options, location) = query.split_once("to=").map_or((query, None), |(options, location)| (options, Some(location)));
+    let (options, location) =
+        query.split_once("to=").map_or((query, None), |(options, location)| (options, Some(location)));
     let option = |name: &str| options.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
     let number = |name| option(name).map(|text| text.parse::<u64>().unwrap());
     tokio::time::sleep(Duration::from_millis(number("wait").unwrap_or(0))).await;
-    let mut response = Response::builder().status(number("status").unwrap_or(if location.is_some() { 302 } else { 200 }) as u16);
+    let mut response =
+        Response::builder().status(number("status").unwrap_or(if location.is_some() { 302 } else { 200 }) as u16);
     let kind = option("type").unwrap_or("application/json");
-    for (name, value) in [("location", location), ("content-type", Some(kind).filter(|&kind| kind != "none")), ("x-echo", seen.headers.get("authorization").and_then(|value| value.to_str().ok()))] {
+    for (name, value) in [
+        ("location", location),
+        ("content-type", Some(kind).filter(|&kind| kind != "none")),
+        ("x-echo", seen.headers.get("authorization").and_then(|value| value.to_str().ok())),
+    ] {
         response = value.into_iter().fold(response, |response, value| response.header(name, value));
     }
     if let Some(upgrade) = upgrade {
         tokio::spawn(async { echo(TokioIo::new(upgrade.await.unwrap())).await });
-        return Ok(response.status(101).header("upgrade", "websocket").header("connection", "upgrade").body(Full::default().boxed()).unwrap());
+        return Ok(response
+            .status(101)
+            .header("upgrade", "websocket")
+            .header("connection", "upgrade")
+            .body(Full::default().boxed())
+            .unwrap());
     }
     if number("events").is_some() || option("trailers").is_some() {
         let (mut sender, body) = Channel::new(1);
-        let (count, gap, has_trailers) = (number("events").unwrap_or(1), Duration::from_millis(number("gap").unwrap_or(0)), option("trailers").is_some());
+        let (count, gap, has_trailers) = (
+            number("events").unwrap_or(1),
+            Duration::from_millis(number("gap").unwrap_or(0)),
+            option("trailers").is_some(),
+        );
         tokio::spawn(async move {
             for _ in 0..count {
                 sender.send_data(format!("data: {}\n\n", jiff::Timestamp::now().as_nanosecond()).into()).await.ok()?;
@@ -178,7 +215,11 @@ async fn respond(mut request: Request<Incoming>, state: Shared) -> Result<Respon
         });
         return Ok(response.body(body.boxed()).unwrap());
     }
-    let headers: serde_json::Map<_, _> = seen.headers.iter().map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into())).collect();
+    let headers: serde_json::Map<_, _> = seen
+        .headers
+        .iter()
+        .map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into()))
+        .collect();
     let mut bytes = match (number("bytes"), option("hex")) {
         (Some(count), _) => vec![b'x'; count as usize],
         (_, Some(hex)) => (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap()).collect(),

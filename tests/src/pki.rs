@@ -29,7 +29,11 @@ impl Pki {
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         let key = KeyPair::generate().unwrap();
-        Self { pem: params.self_signed(&key).unwrap().pem(), issuer: Issuer::new(params, key), key: KeyPair::generate().unwrap() }
+        Self {
+            pem: params.self_signed(&key).unwrap().pem(),
+            issuer: Issuer::new(params, key),
+            key: KeyPair::generate().unwrap(),
+        }
     }
 
     /// untrusted.example.com gets one that signs itself.
@@ -37,15 +41,29 @@ impl Pki {
         let mut params = CertificateParams::new(names.iter().map(ToString::to_string).collect::<Vec<_>>()).unwrap();
         params.serial_number = Some(fastrand::u64(1..).into());
         params.use_authority_key_identifier_extension = true;
-        if names == ["untrusted.example.com"] { params.self_signed(&self.key) } else { params.signed_by(&self.key, &self.issuer) }.unwrap()
+        if names == ["untrusted.example.com"] {
+            params.self_signed(&self.key)
+        } else {
+            params.signed_by(&self.key, &self.issuer)
+        }
+        .unwrap()
     }
 }
 
 /// Like a CDN, it has a certificate for whatever name is asked for.
 impl ResolvesServerCert for Pki {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let certificate = hello.server_name().map_or_else(|| self.certificate(&[API, OTHER, PRIVATE]), |name| self.certificate(&[name]));
+        let certificate = hello
+            .server_name()
+            .map_or_else(|| self.certificate(&[API, OTHER, PRIVATE]), |name| self.certificate(&[name]));
         let key = rustls::pki_types::PrivatePkcs8KeyDer::from(self.key.serialize_der());
-        Some(Arc::new(CertifiedKey::from_der(vec![certificate.into()], key.into(), &rustls::crypto::aws_lc_rs::default_provider()).unwrap()))
+        Some(Arc::new(
+            CertifiedKey::from_der(
+                vec![certificate.into()],
+                key.into(),
+                &rustls::crypto::aws_lc_rs::default_provider(),
+            )
+            .unwrap(),
+        ))
     }
 }

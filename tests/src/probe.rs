@@ -24,7 +24,8 @@ impl Probe {
     #[track_caller]
     pub fn start(command: &mut Command) -> Self {
         let errors = tempfile::tempfile().unwrap();
-        let mut process = Background::start(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(errors.try_clone().unwrap()));
+        let mut process =
+            Background::start(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(errors.try_clone().unwrap()));
         let (input, output) = (process.0.stdin.take(), BufReader::new(process.0.stdout.take().unwrap()));
         let mut probe = Self { process, input, output, errors };
         assert_eq!(probe.answer(), "ready");
@@ -33,7 +34,9 @@ impl Probe {
 
     /// Unguarded and as `nobody`, in `cgroup` (a path from the root, which is made) from its first instruction on.
     pub fn in_cgroup(cgroup: &str) -> Self {
-        Self::start(Self::entering(cgroup).args(["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]).args(COMMAND))
+        Self::start(
+            Self::entering(cgroup).args(["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]).args(COMMAND),
+        )
     }
 
     /// A command that enters `cgroup` and then runs its arguments.

@@ -27,7 +27,13 @@ pub fn run_inside(arguments: &[&str], is_captured: bool) -> Output {
     let cgroup = own_cgroup().join(format!("agent-enforcer-lab-{}-{:08x}", std::process::id(), fastrand::u32(..)));
     fs::create_dir(&cgroup).unwrap();
     let capture = tempfile::NamedTempFile::new().unwrap();
-    let stream = || if is_captured { fs::File::options().append(true).open(capture.path()).unwrap().into() } else { Stdio::inherit() };
+    let stream = || {
+        if is_captured {
+            fs::File::options().append(true).open(capture.path()).unwrap().into()
+        } else {
+            Stdio::inherit()
+        }
+    };
     let mut child = Command::new("sh")
         .args(["-ec", "echo $$ > \"$0/cgroup.procs\"; exec unshare --net --mount --cgroup --uts --ipc \"$@\""])
         .arg(&cgroup)
@@ -55,24 +61,36 @@ pub fn run_inside(arguments: &[&str], is_captured: bool) -> Output {
 
 fn own_cgroup() -> PathBuf {
     let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
-    let root = mounts.lines().map(|line| line.split(' ').collect::<Vec<_>>()).find(|fields| fields[2] == "cgroup2").expect("cgroup v2")[1];
+    let root = mounts
+        .lines()
+        .map(|line| line.split(' ').collect::<Vec<_>>())
+        .find(|fields| fields[2] == "cgroup2")
+        .expect("cgroup v2")[1];
     let list = fs::read_to_string("/proc/self/cgroup").unwrap();
     Path::new(root).join(list.lines().find_map(|line| line.strip_prefix("0::/")).unwrap())
 }
 
 pub fn remove_cgroup(path: &Path) -> std::io::Result<()> {
-    fs::read_dir(path)?.flatten().filter(|entry| entry.path().is_dir()).try_for_each(|entry| remove_cgroup(&entry.path()))?;
+    fs::read_dir(path)?
+        .flatten()
+        .filter(|entry| entry.path().is_dir())
+        .try_for_each(|entry| remove_cgroup(&entry.path()))?;
     fs::remove_dir(path)
 }
 
 /// Gives the lab its own `/etc`, `/run`, `/tmp`, logs and cgroup root, so that nothing of the host's is touched.
 pub fn furnish() {
     let parent = rustix::process::getppid().unwrap().as_raw_nonzero();
-    assert_ne!(fs::read_link("/proc/self/ns/mnt").unwrap(), fs::read_link(format!("/proc/{parent}/ns/mnt")).unwrap(), "not in a lab");
+    assert_ne!(
+        fs::read_link("/proc/self/ns/mnt").unwrap(),
+        fs::read_link(format!("/proc/{parent}/ns/mnt")).unwrap(),
+        "not in a lab"
+    );
     rustix::system::sethostname(b"lab-host").unwrap();
     let tools = Tools::find();
     for dir in ["/run", "/tmp", "/var/log", "/sys/fs/bpf", "/sys/fs/cgroup"] {
-        mount("tmpfs", dir, "tmpfs", MountFlags::empty(), if dir == "/tmp" { c"mode=1777" } else { c"mode=755" }).unwrap();
+        mount("tmpfs", dir, "tmpfs", MountFlags::empty(), if dir == "/tmp" { c"mode=1777" } else { c"mode=755" })
+            .unwrap();
     }
     mount("cgroup2", "/sys/fs/cgroup", "cgroup2", MountFlags::empty(), None).unwrap();
     tools.install();
@@ -93,11 +111,36 @@ pub struct Tools(Vec<(OwnedFd, &'static str)>);
 
 impl Tools {
     pub fn find() -> Self {
-        let built = || std::env::current_exe().unwrap().ancestors().map(|dir| dir.join("agent-enforcer")).find(|path| path.is_file());
-        let binary = std::env::var_os("LAB_BINARY").map(PathBuf::from).or_else(built).expect("the binary is built; `cargo xtask test` does that");
+        let built = || {
+            std::env::current_exe()
+                .unwrap()
+                .ancestors()
+                .map(|dir| dir.join("agent-enforcer"))
+                .find(|path| path.is_file())
+        };
+        let binary = std::env::var_os("LAB_BINARY")
+            .map(PathBuf::from)
+            .or_else(built)
+            .expect("the binary is built; `cargo xtask test` does that");
         let extra = std::env::var_os("LAB_TOOLS").map(|dir| (PathBuf::from(dir), "/srv/tools"));
-        let sources = [(binary, BINARY), (Path::new(env!("CARGO_MANIFEST_DIR")).join(".."), REPO), (std::env::current_exe().unwrap(), "/srv/bin/lab")];
-        Self(sources.into_iter().chain(extra).map(|(source, place)| (open_tree(CWD, &source, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC).unwrap(), place)).collect())
+        let sources = [
+            (binary, BINARY),
+            (Path::new(env!("CARGO_MANIFEST_DIR")).join(".."), REPO),
+            (std::env::current_exe().unwrap(), "/srv/bin/lab"),
+        ];
+        Self(
+            sources
+                .into_iter()
+                .chain(extra)
+                .map(|(source, place)| {
+                    (
+                        open_tree(CWD, &source, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)
+                            .unwrap(),
+                        place,
+                    )
+                })
+                .collect(),
+        )
     }
 
     pub fn install(self) {

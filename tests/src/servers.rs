@@ -3,7 +3,11 @@
 use std::process::{Command, Stdio};
 
 use crate::{
-    Background, DIR, Lab, dns::ZONE, eventually, network::{API, DNS, in_world}, sh, write,
+    Background, DIR, Lab,
+    dns::ZONE,
+    eventually,
+    network::{API, DNS, in_world},
+    sh, write,
 };
 
 pub const WWW: &str = "/srv/lab/www";
@@ -19,21 +23,36 @@ impl Lab {
     /// Unbound with the lab's zone. `extra` is further lines of its `server:` section.
     pub fn unbound(&self, extra: &str) -> Background {
         self.runtime.block_on(self.dns.stop());
-        let mut config = format!("server:\ninterface: {DNS}\nusername: \"\"\nchroot: \"\"\npidfile: \"\"\naccess-control: 0.0.0.0/0 allow\nmodule-config: iterator\nuse-syslog: no\nlogfile: {DIR}/unbound.log\nlocal-zone: . static\n{extra}\n");
-        for (name, address) in ZONE.iter().flat_map(|(name, addresses)| addresses.iter().map(move |address| (name, address))) {
+        let mut config = format!(
+            "server:\ninterface: {DNS}\nusername: \"\"\nchroot: \"\"\npidfile: \"\"\naccess-control: 0.0.0.0/0 allow\nmodule-config: iterator\nuse-syslog: no\nlogfile: {DIR}/unbound.log\nlocal-zone: . static\n{extra}\n"
+        );
+        for (name, address) in
+            ZONE.iter().flat_map(|(name, addresses)| addresses.iter().map(move |address| (name, address)))
+        {
             // A redirect zone answers for every name below it. Other names of the zone then need zones of their own.
             let (name, kind) = name.strip_prefix("*.").map_or((*name, "static"), |parent| (parent, "redirect"));
             let zone = format!("local-zone: {name}. {kind}\n");
             config += if config.contains(&zone) { "" } else { &zone };
-            config += &format!("local-data: \"{name}. 60 {} {address}\"\n", if address.contains(':') { "AAAA" } else { "A" });
+            config +=
+                &format!("local-data: \"{name}. 60 {} {address}\"\n", if address.contains(':') { "AAAA" } else { "A" });
         }
-        start_in_world(Command::new("unbound").arg("-d").arg("-c").arg(write(format!("{DIR}/unbound.conf"), config)), DNS, 53)
+        start_in_world(
+            Command::new("unbound").arg("-d").arg("-c").arg(write(format!("{DIR}/unbound.conf"), config)),
+            DNS,
+            53,
+        )
     }
 
     /// nginx on 443 and 80, serving `WWW`. `extra` is further lines of its `server` block.
     pub fn nginx(&self, extra: &str) -> Background {
         self.runtime.block_on(self.origin.stop());
-        write(format!("{DIR}/server.pem"), self.pki.certificate(&["*.example.com", "neighbour.example.org", "other.example.net", "api.example.gov"]).pem() + &self.pki.key.serialize_pem());
+        write(
+            format!("{DIR}/server.pem"),
+            self.pki
+                .certificate(&["*.example.com", "neighbour.example.org", "other.example.net", "api.example.gov"])
+                .pem()
+                + &self.pki.key.serialize_pem(),
+        );
         write(format!("{WWW}/index.html"), "hello from the lab\n");
         let config = format!(
             "daemon off; master_process off; user root; pid {DIR}/nginx.pid; error_log {DIR}/nginx-errors.log;
@@ -50,7 +69,11 @@ http {{
     }}
 }}"
         );
-        start_in_world(Command::new("nginx").args(["-e", "stderr", "-c"]).arg(write(format!("{DIR}/nginx.conf"), config)), API, 443)
+        start_in_world(
+            Command::new("nginx").args(["-e", "stderr", "-c"]).arg(write(format!("{DIR}/nginx.conf"), config)),
+            API,
+            443,
+        )
     }
 
     /// A repository with one commit, which nginx serves at /repo.git.

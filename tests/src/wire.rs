@@ -28,7 +28,9 @@ pub struct Wire(Mutex<Option<Socket>>);
 
 impl Wire {
     pub(crate) fn open() -> Self {
-        let socket = in_world(|| Socket::new(Domain::PACKET, Type::DGRAM, Some(Protocol::from(i32::from(ETH_P_ALL.to_be())))).unwrap());
+        let socket = in_world(|| {
+            Socket::new(Domain::PACKET, Type::DGRAM, Some(Protocol::from(i32::from(ETH_P_ALL.to_be())))).unwrap()
+        });
         rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, 64 << 20).unwrap();
         socket.set_nonblocking(true).unwrap();
         Self(Mutex::new(Some(socket)))
@@ -43,13 +45,17 @@ impl Wire {
     pub fn take(&self) -> Vec<Packet> {
         let socket = self.0.lock().unwrap();
         let mut buffer = vec![0; 70_000];
-        let frames = std::iter::from_fn(|| socket.as_ref().expect("the wire is open").read(&mut buffer).ok().map(|len| parse(&buffer[..len])));
+        let frames = std::iter::from_fn(|| {
+            socket.as_ref().expect("the wire is open").read(&mut buffer).ok().map(|len| parse(&buffer[..len]))
+        });
         frames.flatten().filter(|packet| (packet.to, packet.port) != (DNS.parse().unwrap(), 53)).collect()
     }
 
     /// Forgets what has arrived, once connections that were just closed have said their last.
     pub fn clear(&self) {
-        while !(std::thread::sleep(std::time::Duration::from_millis(60) * crate::slowness()), self.take()).1.is_empty() {}
+        while !(std::thread::sleep(std::time::Duration::from_millis(60) * crate::slowness()), self.take()).1.is_empty()
+        {
+        }
     }
 
     #[track_caller]
@@ -69,12 +75,24 @@ impl Wire {
 /// `None` for what the world itself sent, and for the kernel's own neighbour discovery.
 fn parse(frame: &[u8]) -> Option<Packet> {
     let (from, to, protocol, rest): (IpAddr, IpAddr, u8, _) = match frame.first()? >> 4 {
-        4 => (<[u8; 4]>::try_from(&frame[12..16]).ok()?.into(), <[u8; 4]>::try_from(&frame[16..20]).ok()?.into(), frame[9], &frame[usize::from(frame[0] & 15) * 4..]),
-        6 => (<[u8; 16]>::try_from(&frame[8..24]).ok()?.into(), <[u8; 16]>::try_from(&frame[24..40]).ok()?.into(), frame[6], &frame[40..]),
+        4 => (
+            <[u8; 4]>::try_from(&frame[12..16]).ok()?.into(),
+            <[u8; 4]>::try_from(&frame[16..20]).ok()?.into(),
+            frame[9],
+            &frame[usize::from(frame[0] & 15) * 4..],
+        ),
+        6 => (
+            <[u8; 16]>::try_from(&frame[8..24]).ok()?.into(),
+            <[u8; 16]>::try_from(&frame[24..40]).ok()?.into(),
+            frame[6],
+            &frame[40..],
+        ),
         _ => return None,
     };
     let sender = from.to_string();
-    let is_ours = [crate::network::HOST, crate::network::HOST6].contains(&&*sender) || from.is_loopback() || (sender.starts_with("172.30.") && !sender.ends_with(".1"));
+    let is_ours = [crate::network::HOST, crate::network::HOST6].contains(&&*sender)
+        || from.is_loopback()
+        || (sender.starts_with("172.30.") && !sender.ends_with(".1"));
     if !is_ours || (protocol == 58 && (133..=137).contains(rest.first()?)) {
         return None;
     }

@@ -14,7 +14,8 @@ use crate::{
     suites,
 };
 
-const PACKAGES: &[&str] = &["chromium", "default-jdk-headless", "golang-go", "iptables", "musl-tools", "podman", "python3-venv"];
+const PACKAGES: &[&str] =
+    &["chromium", "default-jdk-headless", "golang-go", "iptables", "musl-tools", "podman", "python3-venv"];
 
 pub fn run(filters: &[String]) -> Result<()> {
     packages::install(&[PACKAGES])?;
@@ -25,12 +26,10 @@ pub fn run(filters: &[String]) -> Result<()> {
         Command::new("/usr/bin/python3").args(["-m", "venv"]).arg(dir).run()?;
         Command::new(dir.join("bin/pip")).args(["install", "--quiet", "mcp", "requests", "httpx"]).run()
     })?;
-    once(&tools.join("cargo"), |dir| {
-        let sysroot = PathBuf::from(Command::new("rustc").args(["--print", "sysroot"]).text()?);
-        fs::create_dir_all(dir)?;
-        Command::new("cp").arg("-r").args(["bin", "lib"].map(|part| sysroot.join(part))).arg(dir).run()
-    })?;
-    suites::build()?.in_lab("clients", &[format!("LAB_TOOLS={}", tools.display()), "LAB_DEADLINE=300".into()])?.args(filters).run()
+    suites::build()?
+        .in_lab("clients", &[format!("LAB_TOOLS={}", tools.display()), "LAB_DEADLINE=300".into()])?
+        .args(filters)
+        .run()
 }
 
 /// Returns the folder of tools.

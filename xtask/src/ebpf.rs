@@ -32,11 +32,19 @@ pub fn check() -> Result<()> {
 /// Code, data, BTF and relocations. Symbol names are left out: their hashes depend on where the toolchain lies.
 fn contents(object: &Path) -> Result<Vec<u8>> {
     let bytes = fs::read(object)?;
-    let sections = Command::new(Path::new(LLVM).join("bin/llvm-readobj")).args(["--sections", "--elf-output-style=JSON"]).arg(object).text()?;
+    let sections = Command::new(Path::new(LLVM).join("bin/llvm-readobj"))
+        .args(["--sections", "--elf-output-style=JSON"])
+        .arg(object)
+        .text()?;
     let sections: serde_json::Value = serde_json::from_str(&sections)?;
     let kept = sections[0]["Sections"].as_array().into_iter().flatten().map(|entry| &entry["Section"]);
-    let range = |section: &serde_json::Value| bytes.get(section["Offset"].as_u64()? as usize..)?.get(..section["Size"].as_u64()? as usize);
-    let contents: Vec<_> = kept.filter(|section| !matches!(section["Name"]["Name"].as_str(), Some(".strtab" | ".symtab"))).filter_map(range).collect();
+    let range = |section: &serde_json::Value| {
+        bytes.get(section["Offset"].as_u64()? as usize..)?.get(..section["Size"].as_u64()? as usize)
+    };
+    let contents: Vec<_> = kept
+        .filter(|section| !matches!(section["Name"]["Name"].as_str(), Some(".strtab" | ".symtab")))
+        .filter_map(range)
+        .collect();
     ensure!(!contents.is_empty(), "{} has no sections", object.display());
     Ok(contents.concat())
 }
@@ -61,7 +69,9 @@ fn for_bpf(subcommand: &str) -> Result<Command> {
     };
     // The object holds source paths. Remapped, they are the same on every machine.
     let mut flags: Vec<String> =
-        ["-Cdebuginfo=2", "-Ctarget-cpu=v3", "-Clink-arg=--btf", "--cfg=bpf_target_arch=\"x86_64\""].map(String::from).into();
+        ["-Cdebuginfo=2", "-Ctarget-cpu=v3", "-Clink-arg=--btf", "--cfg=bpf_target_arch=\"x86_64\""]
+            .map(String::from)
+            .into();
     let registries = fs::read_dir(cargo_home.join("registry/src"))?.map(|entry| Ok(entry?.path()));
     for path in [Ok(root().to_owned()), Ok(sysroot)].into_iter().chain(registries).collect::<Result<Vec<_>>>()? {
         flags.push(format!("--remap-path-prefix={}=", path.display()));
@@ -92,7 +102,10 @@ fn install() -> Result<PathBuf> {
         // conda-forge has the same files, for machines that cannot reach rustup's server.
         let prefix = target().join("rust-src");
         let version = format!("rust-src={}.0", env!("CARGO_PKG_RUST_VERSION"));
-        Command::new("micromamba").args(["create", "--yes", "--channel", "conda-forge", &version, "--prefix"]).arg(&prefix).run()?;
+        Command::new("micromamba")
+            .args(["create", "--yes", "--channel", "conda-forge", &version, "--prefix"])
+            .arg(&prefix)
+            .run()?;
         Command::new("cp").arg("-rL").arg(prefix.join("lib/rustlib/src")).arg(&source).run()?;
     }
     Ok(sysroot)

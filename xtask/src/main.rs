@@ -93,6 +93,17 @@ fn main() -> Result<()> {
 
 fn lint() -> Result<()> {
     cargo().args(["fmt", "--all", "--check"]).run()?;
-    cargo().args(["clippy", "--locked", "--workspace", "--exclude=agent-enforcer-ebpf", "--all-targets", "--", "-D", "warnings"]).run()?;
+    cargo()
+        .args([
+            "clippy",
+            "--locked",
+            "--workspace",
+            "--exclude=agent-enforcer-ebpf",
+            "--all-targets",
+            "--",
+            "-D",
+            "warnings",
+        ])
+        .run()?;
     ebpf::clippy()
 }

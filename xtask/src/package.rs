@@ -47,7 +47,9 @@ pub fn deb(binary: &Path, out: &Path) -> Result<PathBuf> {
     packages::install(&[&["binutils"]])?;
     let stage = out.join("stage");
     let _ = fs::remove_dir_all(&stage);
-    let install = |mode: &str, from: &Path, to: &str| Command::new("install").args(["-D", mode]).arg(from).arg(stage.join(to)).run();
+    let install = |mode: &str, from: &Path, to: &str| {
+        Command::new("install").args(["-D", mode]).arg(from).arg(stage.join(to)).run()
+    };
     Command::new("install").args(["-D", "--strip"]).arg(binary).arg(stage.join("usr/bin/agent-enforcer")).run()?;
     FILES.iter().try_for_each(|(from, to)| install("-m644", &root().join(from), to))?;
     for script in ["postinst", "prerm", "postrm"] {
@@ -61,12 +63,19 @@ pub fn deb(binary: &Path, out: &Path) -> Result<PathBuf> {
     [&manuals, &stage.join("etc/agent-enforcer/policies")].into_iter().try_for_each(fs::create_dir_all)?;
     Command::new(binary).arg("man").arg(&manuals).run()?;
     Command::new("gzip").args(["-9nr"]).arg(&manuals).run()?;
-    Command::new("cp").arg("-r").args(["docs", "policies"].map(|dir| root().join(dir))).arg(stage.join("usr/share/doc/agent-enforcer")).run()?;
+    Command::new("cp")
+        .arg("-r")
+        .args(["docs", "policies"].map(|dir| root().join(dir)))
+        .arg(stage.join("usr/share/doc/agent-enforcer"))
+        .run()?;
 
     let (version, architecture) = (env!("CARGO_PKG_VERSION"), Command::new("dpkg").arg("--print-architecture").text()?);
     let libc = Command::new("getconf").arg("GNU_LIBC_VERSION").text()?.replace("glibc ", "");
     let control = fs::read_to_string(root().join("packaging/debian/control"))?;
-    fs::write(stage.join("DEBIAN/control"), control.replace("@VERSION@", version).replace("@ARCHITECTURE@", &architecture).replace("@LIBC@", &libc))?;
+    fs::write(
+        stage.join("DEBIAN/control"),
+        control.replace("@VERSION@", version).replace("@ARCHITECTURE@", &architecture).replace("@LIBC@", &libc),
+    )?;
     Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(&stage).run()?;
     let deb = out.join(format!("agent-enforcer_{version}_{architecture}.deb"));
     Command::new("dpkg-deb").args(["--root-owner-group", "-Zgzip", "-z3", "--build"]).arg(&stage).arg(&deb).text()?;

@@ -8,8 +8,10 @@ use crate::shell::{Run, as_root};
 
 pub const EBPF: &[&str] = &["llvm-22", "llvm-22-dev"];
 pub const DEMO: &[&str] = &["curl", "iproute2", "nginx-light", "unbound"];
-pub const LAB: &[&str] = &["git", "nftables", "openssh-client", "openssh-server", "procps", "python3", "runc", "sudo"];
-pub const BENCH: &[&str] = &["bubblewrap", "dnsmasq-base", "dnsperf", "haproxy", "jq", "ripgrep", "socat", "squid-openssl", "time", "wrk"];
+pub const LAB: &[&str] =
+    &["bpftool", "git", "nftables", "openssh-client", "openssh-server", "procps", "python3", "runc", "sudo"];
+pub const BENCH: &[&str] =
+    &["bubblewrap", "dnsmasq-base", "dnsperf", "haproxy", "jq", "ripgrep", "socat", "squid-openssl", "time", "wrk"];
 pub const VM: &[&str] = &["busybox-static", "cpio", "kmod", "qemu-system-x86", "systemd", "xz-utils"];
 
 /// Installs those of `groups` that are missing, without starting their services.
@@ -42,7 +44,12 @@ pub fn update() -> Result<()> {
 pub fn unpack(packages: &[&str], dir: &Path) -> Result<()> {
     let downloads = dir.with_extension("downloads");
     fs::create_dir_all(&downloads)?;
-    Command::new("apt-get").args(["download", "--quiet", "-oAPT::Sandbox::User=root"]).args(packages).current_dir(&downloads).run()?;
-    fs::read_dir(&downloads)?.try_for_each(|deb| Command::new("dpkg-deb").arg("--extract").arg(deb?.path()).arg(dir).run())?;
+    Command::new("apt-get")
+        .args(["download", "--quiet", "-oAPT::Sandbox::User=root"])
+        .args(packages)
+        .current_dir(&downloads)
+        .run()?;
+    fs::read_dir(&downloads)?
+        .try_for_each(|deb| Command::new("dpkg-deb").arg("--extract").arg(deb?.path()).arg(dir).run())?;
     Ok(fs::remove_dir_all(downloads)?)
 }

@@ -33,8 +33,17 @@ impl Built {
 pub fn build() -> Result<Built> {
     packages::install(&[packages::DEMO, packages::LAB])?;
     let messages = cargo().args(["test", "--locked", "--no-run", "--message-format=json-render-diagnostics"]).text()?;
-    let artifacts = messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok()).filter(|message| message["profile"]["test"] == true);
-    Ok(Built(artifacts.filter_map(|message| Some((message["target"]["name"].as_str()?.into(), message["executable"].as_str()?.into()))).collect()))
+    let artifacts = messages
+        .lines()
+        .filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok())
+        .filter(|message| message["profile"]["test"] == true);
+    Ok(Built(
+        artifacts
+            .filter_map(|message| {
+                Some((message["target"]["name"].as_str()?.into(), message["executable"].as_str()?.into()))
+            })
+            .collect(),
+    ))
 }
 
 pub fn test(with_vm: bool) -> Result<()> {
@@ -51,7 +60,8 @@ pub fn lab(filters: &[String]) -> Result<()> {
 }
 
 pub fn long(filters: &[String]) -> Result<()> {
-    let settings = ["LAB_CYCLES=500", "LAB_MODEL_CASES=100000", "LAB_SOAK_SECONDS=1200", "LAB_DEADLINE=3600"].map(String::from);
+    let settings =
+        ["LAB_CYCLES=500", "LAB_MODEL_CASES=100000", "LAB_SOAK_SECONDS=1200", "LAB_DEADLINE=3600"].map(String::from);
     let all = ["model::", "under_load", "soak::"].map(String::from);
     build()?.in_lab("lab", &settings)?.arg("--nocapture").args(if filters.is_empty() { &all } else { filters }).run()
 }
@@ -66,5 +76,9 @@ pub fn bench(filters: &[String]) -> Result<()> {
     packages::install(&[packages::DEMO, packages::LAB, packages::BENCH])?;
     let tools = crate::clients::sandbox_runtime()?;
     cargo().args(["build", "--locked", "--release", "--bin=agent-enforcer", "--bin=bench"]).run()?;
-    as_root("env")?.arg(format!("LAB_TOOLS={}", tools.display())).arg(target().join("release/bench")).args(filters).run()
+    as_root("env")?
+        .arg(format!("LAB_TOOLS={}", tools.display()))
+        .arg(target().join("release/bench"))
+        .args(filters)
+        .run()
 }

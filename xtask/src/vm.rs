@@ -28,12 +28,15 @@ const EMULATION_SLOWNESS: u32 = 10;
 pub fn run(built: &Built, filters: &[String]) -> Result<()> {
     packages::install(&[packages::VM])?;
     let deb = package::deb(&target().join("debug/agent-enforcer"), &target().join("vm"))?;
-    let kernels = KERNELS.map(|(version, package)| Kernel::fetch(version, package)).into_iter().collect::<Result<Vec<_>>>()?;
+    let kernels =
+        KERNELS.map(|(version, package)| Kernel::fetch(version, package)).into_iter().collect::<Result<Vec<_>>>()?;
     let has_kvm = kernels[0].boots_with_kvm()?;
     eprintln!("booting {} kernels {}", kernels.len(), if has_kvm { "with KVM" } else { "under emulation" });
     // Copies, so that a build in the meantime does not change files under a guest.
     let copies = target().join("vm/bin");
-    let copy = |from: &Path, name| Command::new("install").arg("-D").arg(from).arg(copies.join(name)).run().map(|()| copies.join(name));
+    let copy = |from: &Path, name| {
+        Command::new("install").arg("-D").arg(from).arg(copies.join(name)).run().map(|()| copies.join(name))
+    };
     copy(&target().join("debug/agent-enforcer"), "agent-enforcer")?;
     let filters = filters.join(" ");
     let script = format!(
@@ -62,12 +65,23 @@ impl Kernel {
         let files = dir.join("files");
         if !dir.join("ready").exists() {
             packages::update()?;
-            let depends = Command::new("apt-cache").args(["depends", package]).text().context("the kernels come from Debian 12's archive")?;
-            let image = depends.lines().find_map(|line| line.trim().strip_prefix("Depends: ")).context("no such kernel in the archive")?;
+            let depends = Command::new("apt-cache")
+                .args(["depends", package])
+                .text()
+                .context("the kernels come from Debian 12's archive")?;
+            let image = depends
+                .lines()
+                .find_map(|line| line.trim().strip_prefix("Depends: "))
+                .context("no such kernel in the archive")?;
             let _ = fs::remove_dir_all(&dir);
             packages::unpack(&[image], &files)?;
         }
-        let release = fs::read_dir(files.join("lib/modules"))?.next().context("no modules")??.file_name().to_string_lossy().into_owned();
+        let release = fs::read_dir(files.join("lib/modules"))?
+            .next()
+            .context("no modules")??
+            .file_name()
+            .to_string_lossy()
+            .into_owned();
         if !dir.join("ready").exists() {
             Command::new("/sbin/depmod").arg("--basedir").arg(&files).arg(&release).run()?;
             File::create(dir.join("ready"))?;
@@ -82,11 +96,29 @@ impl Kernel {
 
     fn qemu(&self, has_kvm: bool, seconds: u64) -> Result<Command> {
         let mut qemu = as_root("timeout")?;
-        qemu.args(["--kill-after=5", &seconds.to_string(), "qemu-system-x86_64", "-nodefaults", "-display", "none", "-no-reboot", "-nic", "none", "-serial", "stdio", "-m", "3G"])
-            .args(if has_kvm { ["-accel", "kvm", "-cpu", "host", "-smp", "2"] } else { ["-accel", "tcg", "-cpu", "Westmere", "-smp", "1"] })
-            .arg("-kernel")
-            .arg(self.dir.join(format!("files/boot/vmlinuz-{}", self.release)))
-            .stdin(Stdio::null());
+        qemu.args([
+            "--kill-after=5",
+            &seconds.to_string(),
+            "qemu-system-x86_64",
+            "-nodefaults",
+            "-display",
+            "none",
+            "-no-reboot",
+            "-nic",
+            "none",
+            "-serial",
+            "stdio",
+            "-m",
+            "3G",
+        ])
+        .args(if has_kvm {
+            ["-accel", "kvm", "-cpu", "host", "-smp", "2"]
+        } else {
+            ["-accel", "tcg", "-cpu", "Westmere", "-smp", "1"]
+        })
+        .arg("-kernel")
+        .arg(self.dir.join(format!("files/boot/vmlinuz-{}", self.release)))
+        .stdin(Stdio::null());
         Ok(qemu)
     }
 
@@ -97,7 +129,8 @@ impl Kernel {
     }
 
     fn test(&self, script: &str, has_kvm: bool) -> Result<()> {
-        let (initramfs, socket, log) = (self.initramfs(script)?, self.dir.join(self.socket_name()), self.dir.join("console.log"));
+        let (initramfs, socket, log) =
+            (self.initramfs(script)?, self.dir.join(self.socket_name()), self.dir.join("console.log"));
         let mut server = self.serve_files(&socket)?;
         let start = Instant::now();
         let ended = self
@@ -113,7 +146,11 @@ impl Kernel {
         server.wait()?;
         let console = String::from_utf8_lossy(&fs::read(&log)?).replace('\r', "");
         println!("== Linux {} ({} s)\n{console}", self.release, start.elapsed().as_secs());
-        ensure!(console.lines().any(|line| line.ends_with(PASSED)), "the tests on Linux {} did not pass (QEMU: {ended})", self.version);
+        ensure!(
+            console.lines().any(|line| line.ends_with(PASSED)),
+            "the tests on Linux {} did not pass (QEMU: {ended})",
+            self.version
+        );
         Ok(())
     }
 
@@ -121,16 +158,29 @@ impl Kernel {
         let stage = self.dir.join("initramfs");
         let _ = fs::remove_dir_all(&stage);
         fs::create_dir_all(stage.join("modules"))?;
-        let needed = Command::new("/sbin/modprobe").arg("--dirname").arg(self.dir.join("files")).args(["--set-version", &self.release, "--show-depends", "--all", "virtio_pci", "virtiofs", "overlay"]).text()?;
-        for (number, module) in needed.lines().filter_map(|line| line.strip_prefix("insmod ")).map(str::trim).enumerate() {
-            Command::new("xz").args(["--decompress", "--force", "--stdout", module]).stdout(File::create(stage.join(format!("modules/{number:02}.ko")))?).run()?;
+        let needed = Command::new("/sbin/modprobe")
+            .arg("--dirname")
+            .arg(self.dir.join("files"))
+            .args(["--set-version", &self.release, "--show-depends", "--all", "virtio_pci", "virtiofs", "overlay"])
+            .text()?;
+        for (number, module) in
+            needed.lines().filter_map(|line| line.strip_prefix("insmod ")).map(str::trim).enumerate()
+        {
+            Command::new("xz")
+                .args(["--decompress", "--force", "--stdout", module])
+                .stdout(File::create(stage.join(format!("modules/{number:02}.ko")))?)
+                .run()?;
         }
         fs::write(stage.join("tests.sh"), script)?;
         fs::write(stage.join("modules-path"), self.dir.join("files/lib/modules").as_os_str().as_encoded_bytes())?;
         fs::copy("/bin/busybox", stage.join("busybox"))?;
         Command::new("install").arg(root().join("xtask/assets/init")).arg(&stage).run()?;
         let archive = self.dir.join("initramfs.cpio");
-        Command::new("sh").args(["-c", "find . | cpio --quiet --create --format=newc --owner=0:0"]).current_dir(&stage).stdout(File::create(&archive)?).run()?;
+        Command::new("sh")
+            .args(["-c", "find . | cpio --quiet --create --format=newc --owner=0:0"])
+            .current_dir(&stage)
+            .stdout(File::create(&archive)?)
+            .run()?;
         Ok(archive)
     }
 
@@ -143,7 +193,12 @@ impl Kernel {
             for dir in / "$@"; do mount --bind -o ro "$dir" "$view$dir"; done
             exec timeout "$0" /usr/lib/qemu/virtiofsd --socket-path="$socket" -o "source=$view,cache=always,log_level=err""#;
         let mut server = as_root("unshare")?;
-        server.args(["--mount", "sh", "-ec", script, &(DEADLINE.as_secs() + 10).to_string()]).arg(view).arg(self.socket_name()).arg(root()).arg(target());
+        server
+            .args(["--mount", "sh", "-ec", script, &(DEADLINE.as_secs() + 10).to_string()])
+            .arg(view)
+            .arg(self.socket_name())
+            .arg(root())
+            .arg(target());
         let mut server = server.current_dir(&self.dir).stdin(Stdio::null()).spawn()?;
         while !socket.exists() {
             ensure!(server.try_wait()?.is_none(), "virtiofsd did not start");

@@ -28,15 +28,19 @@ impl Denial {
     pub fn of(record: &Record) -> Option<Self> {
         let (verdict, reason) = (record.verdict?, record.reason?);
         let is_metadata = record.address.is_some_and(private::is_metadata);
-        let needs_grant = matches!(reason, Reason::NotInAllowlist | Reason::NameMismatch) || (reason == Reason::PrivateAddress && record.event != EventKind::Dns);
-        let grant = destination_of(record).filter(|_| needs_grant && !is_metadata).map(|destination| destination.to_string());
+        let needs_grant = matches!(reason, Reason::NotInAllowlist | Reason::NameMismatch)
+            || (reason == Reason::PrivateAddress && record.event != EventKind::Dns);
+        let grant =
+            destination_of(record).filter(|_| needs_grant && !is_metadata).map(|destination| destination.to_string());
         let rule = record.rule.as_deref().filter(|&rule| rule != "default");
         let id = rule.unwrap_or_default();
         let advice = match (reason, &grant, record.port) {
-            (Reason::NotInAllowlist, _, Some(port)) if record.direction.is_some() => match record.address.filter(|from| !from.is_loopback()) {
-                Some(from) => format!("add listen = [{{ port = {port}, from = [\"{from}\"] }}]"),
-                None => format!("add listen = [{port}]"),
-            },
+            (Reason::NotInAllowlist, _, Some(port)) if record.direction.is_some() => {
+                match record.address.filter(|from| !from.is_loopback()) {
+                    Some(from) => format!("add listen = [{{ port = {port}, from = [\"{from}\"] }}]"),
+                    None => format!("add listen = [{port}]"),
+                }
+            }
             _ if is_metadata => "this is a cloud metadata service, which hands out credentials".into(),
             (Reason::NameMismatch, Some(grant), _) => format!("grant {grant:?}, and let the client look the name up"),
             (_, Some(grant), _) => format!("--allow '{grant}', or destination = {grant:?}"),
@@ -45,7 +49,10 @@ impl Denial {
             (Reason::PinExpired, ..) => "the address is no longer that name's; look the name up again".into(),
             (Reason::Revoked, ..) => "an operator revoked this; `agent-enforcer revoke --undo` restores it".into(),
             (Reason::ProtocolBlocked, ..) if record.event == EventKind::Tls => match destination_of(record) {
-                Some(raw) => format!("the grant is for TLS only; for other bytes, --allow '{}'", Destination { scheme: Scheme::Tcp, ..raw }),
+                Some(raw) => format!(
+                    "the grant is for TLS only; for other bytes, --allow '{}'",
+                    Destination { scheme: Scheme::Tcp, ..raw }
+                ),
                 None => "the grant is for TLS only".into(),
             },
             (Reason::ProtocolBlocked, ..) if record.protocol.as_deref() == Some("unix") => {
@@ -100,7 +107,8 @@ impl Record {
             return format!("{method} {url}");
         }
         let protocol = self.protocol.as_deref().unwrap_or_default();
-        let host = self.host.as_deref().map(Into::into).or(self.address.map(|address| Host::Address(address).to_string()));
+        let host =
+            self.host.as_deref().map(Into::into).or(self.address.map(|address| Host::Address(address).to_string()));
         match (host, self.port) {
             (Some(host), Some(port)) if self.direction.is_some() => format!("{protocol} port {port} from {host}"),
             (Some(host), Some(port)) => format!("{protocol}://{host}:{port}"),

@@ -104,7 +104,13 @@ impl Attempt {
         // "No grant covers it" adds nothing to the reason.
         let is_plain = refusal.reason == Reason::NotInAllowlist && refusal.rule.is_none();
         let detail = (!is_plain).then(|| refusal.detail.clone());
-        Self { verdict: Some(Verdict::Deny), reason: Some(refusal.reason), rule: refusal.rule.cloned().map(Rule), detail, ..self }
+        Self {
+            verdict: Some(Verdict::Deny),
+            reason: Some(refusal.reason),
+            rule: refusal.rule.cloned().map(Rule),
+            detail,
+            ..self
+        }
     }
 
     pub(super) fn into_record(self, time: Timestamp) -> Record {
@@ -128,7 +134,8 @@ impl Attempt {
         }
         if let Some(exchange) = self.exchange {
             record.method = Some(exchange.method.as_str().into());
-            (record.url, record.payload_class, record.status) = (Some(exchange.url), exchange.payload_class, exchange.status);
+            (record.url, record.payload_class, record.status) =
+                (Some(exchange.url), exchange.payload_class, exchange.status);
         }
         record
     }

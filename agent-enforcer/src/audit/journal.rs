@@ -60,7 +60,15 @@ impl Journal {
     pub fn new(agent: &str, run_id: &str, logs: Vec<Arc<Log>>, observer: Option<Arc<dyn Observer>>) -> Self {
         let outlets = logs.into_iter().map(|log| Outlet { log, waiting: Vec::new(), missed: None }).collect();
         let (pending, notices, denials) = Default::default();
-        Self { agent: agent.into(), run_id: run_id.into(), pending, notices, outlets: Mutex::new(outlets), denials, observer }
+        Self {
+            agent: agent.into(),
+            run_id: run_id.into(),
+            pending,
+            notices,
+            outlets: Mutex::new(outlets),
+            denials,
+            observer,
+        }
     }
 
     /// `bytes` is out, then in.
@@ -123,19 +131,25 @@ impl Journal {
         let mut result = outlets.iter_mut().map(|outlet| outlet.catch_up(self)).fold(Ok(()), Result::and);
         let mut pending = pending.into_iter();
         while pending.len() > 0 {
-            let mut records: Vec<_> = pending.by_ref().take(BATCH).map(|(attempt, sums)| self.record(attempt, sums, contract)).collect();
+            let mut records: Vec<_> =
+                pending.by_ref().take(BATCH).map(|(attempt, sums)| self.record(attempt, sums, contract)).collect();
             records.sort_by_key(|record| record.time);
             self.tally(&records, counters, pending.len() < BATCH);
             let attempts = records.iter().map(Record::attempts).sum();
             let alerts = self.observer.as_ref().map(|observer| observer.observe(&records));
             records.extend(alerts.into_iter().flatten());
             for outlet in outlets.iter_mut() {
-                if outlet.missed.is_some() || !outlet.waiting.is_empty() || outlet.log.append(&mut records).map_err(|error| result = Err(error)).is_err() {
+                if outlet.missed.is_some()
+                    || !outlet.waiting.is_empty()
+                    || outlet.log.append(&mut records).map_err(|error| result = Err(error)).is_err()
+                {
                     outlet.miss(attempts, records[0].time);
                 }
             }
         }
-        counters.settled.set(noted + lost - outlets.first().and_then(|outlet| outlet.missed).map_or(0, |(count, _)| count));
+        counters
+            .settled
+            .set(noted + lost - outlets.first().and_then(|outlet| outlet.missed).map_or(0, |(count, _)| count));
         result
     }
 
@@ -150,14 +164,16 @@ impl Journal {
         (record.bytes_out, record.bytes_in) = sums.bytes.unzip();
         if record.is_denial() && !contract.expected_denials.is_empty() {
             let hosts = [record.peer(), record.address.map(crate::contract::Host::Address)];
-            record.expected = hosts.iter().flatten().any(|host| contract.expects_denial(host, record.port)).then_some(true);
+            record.expected =
+                hosts.iter().flatten().any(|host| contract.expects_denial(host, record.port)).then_some(true);
         }
         self.sign(&mut record);
         record
     }
 
     fn lost_record(&self, count: u64, since: Timestamp) -> Record {
-        let mut record = Record { count: Some(count), since: Some(since), ..Record::new(EventKind::Lost, Timestamp::now()) };
+        let mut record =
+            Record { count: Some(count), since: Some(since), ..Record::new(EventKind::Lost, Timestamp::now()) };
         self.sign(&mut record);
         record
     }
@@ -170,16 +186,23 @@ impl Journal {
         for record in records {
             counters.allowed.add(if record.is_allowed_attempt() { record.attempts() } else { 0 });
             counters.denied.add(if record.is_denial() { record.attempts() } else { 0 });
-            counters.unexpected.add(if record.is_denial() && record.expected.is_none() { record.attempts() } else { 0 });
+            counters.unexpected.add(if record.is_denial() && record.expected.is_none() {
+                record.attempts()
+            } else {
+                0
+            });
             counters.sent.add(record.bytes_out.unwrap_or(0));
             counters.received.add(record.bytes_in.unwrap_or(0));
         }
         // In a flood, all but the last would be pushed out again at once.
-        let latest: Vec<_> = records.iter().rev().filter(|record| is_recent && record.is_denial()).take(2 * MAX_DENIALS).collect();
+        let latest: Vec<_> =
+            records.iter().rev().filter(|record| is_recent && record.is_denial()).take(2 * MAX_DENIALS).collect();
         let mut denials = self.denials.lock();
         for denial in latest.into_iter().rev().filter_map(Denial::of) {
             match denials.entry((denial.destination.clone(), denial.reason)) {
-                Entry::Occupied(mut known) => *known.get_mut() = Denial { count: known.get().count + denial.count, ..denial },
+                Entry::Occupied(mut known) => {
+                    *known.get_mut() = Denial { count: known.get().count + denial.count, ..denial }
+                }
                 Entry::Vacant(new) => drop(new.insert(denial)),
             }
         }

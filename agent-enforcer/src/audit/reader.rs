@@ -60,12 +60,19 @@ impl LogSet {
         let live = File::open(path);
         let opened = live.as_ref().ok().and_then(|file| identity(file.metadata()));
         let mut rotated = Self::rotated(path).map_err(failed)?;
-        rotated.truncate(rotated.iter().position(|path| identity(fs::metadata(path)) == opened).unwrap_or(rotated.len()));
+        rotated
+            .truncate(rotated.iter().position(|path| identity(fs::metadata(path)) == opened).unwrap_or(rotated.len()));
         let live = match live {
             Err(error) if error.kind() == io::ErrorKind::NotFound && !rotated.is_empty() => None,
             live => Some(live.map_err(failed)?),
         };
-        let size = rotated.iter().map(PathBuf::as_path).chain([path]).filter_map(|path| fs::metadata(path).ok()).map(|found| found.len()).sum();
+        let size = rotated
+            .iter()
+            .map(PathBuf::as_path)
+            .chain([path])
+            .filter_map(|path| fs::metadata(path).ok())
+            .map(|found| found.len())
+            .sum();
         Ok(Self { path: path.to_owned(), rotated: rotated.into_iter(), live, current: None, size, done: 0 })
     }
 
@@ -77,7 +84,9 @@ impl LogSet {
 
     /// The files that `path` was rotated to, by us or by logrotate, oldest first.
     pub(super) fn rotated(path: &Path) -> io::Result<Vec<PathBuf>> {
-        let (Some(dir), Some(name)) = (path.parent(), path.file_name().and_then(|name| name.to_str())) else { return Ok(Vec::new()) };
+        let (Some(dir), Some(name)) = (path.parent(), path.file_name().and_then(|name| name.to_str())) else {
+            return Ok(Vec::new());
+        };
         let mut found = Vec::new();
         for entry in fs::read_dir(Path::new(".").join(dir)).into_iter().flatten().flatten() {
             let file_name = entry.file_name();
@@ -87,7 +96,10 @@ impl LogSet {
                 let path = dir.join(&file_name);
                 let mut head = Vec::new();
                 decoded(&path, File::open(&path)?).take(64).read_to_end(&mut head)?;
-                let seq = head.split(|&byte| byte == b',').nth(1).and_then(|field| str::from_utf8(field.strip_prefix(b"\"seq\":")?).ok()?.parse::<u64>().ok());
+                let seq = head
+                    .split(|&byte| byte == b',')
+                    .nth(1)
+                    .and_then(|field| str::from_utf8(field.strip_prefix(b"\"seq\":")?).ok()?.parse::<u64>().ok());
                 found.extend((!head.is_empty()).then_some((seq, entry.metadata()?.mtime(), path)));
             }
         }
@@ -109,7 +121,8 @@ impl LogSet {
 
     /// Bytes on disk read so far.
     pub fn position(&self) -> u64 {
-        self.done + self.current.as_ref().and_then(|source| io::Seek::stream_position(&mut &source.file).ok()).unwrap_or(0)
+        self.done
+            + self.current.as_ref().and_then(|source| io::Seek::stream_position(&mut &source.file).ok()).unwrap_or(0)
     }
 
     /// The next lines, or `None` at the end. When `following`, a last line without its end is held
@@ -134,7 +147,11 @@ impl LogSet {
                 // There may have been several rotations since the last look.
                 let later = Self::rotated(&self.path).map_err(|error| failed(&self.path, error))?;
                 let is = |path: &PathBuf, file: &File| identity(fs::metadata(path)) == identity(file.metadata());
-                let between = later.into_iter().skip_while(|path| !is(path, &source.file)).skip(1).take_while(|path| !is(path, successor));
+                let between = later
+                    .into_iter()
+                    .skip_while(|path| !is(path, &source.file))
+                    .skip(1)
+                    .take_while(|path| !is(path, successor));
                 self.rotated = between.collect::<Vec<_>>().into_iter();
             }
             self.done = self.position();
@@ -151,8 +168,17 @@ impl LogSet {
                 None => return Ok(false),
             },
         };
-        let (copy, file) = file.and_then(|file| Ok((file.try_clone()?, file))).map_err(|source| ReadError { path: path.clone(), source })?;
-        self.current = Some(Source { reader: decoded(&path, copy), path: path.into(), file, is_live, next_line: 1, rest: Vec::new() });
+        let (copy, file) = file
+            .and_then(|file| Ok((file.try_clone()?, file)))
+            .map_err(|source| ReadError { path: path.clone(), source })?;
+        self.current = Some(Source {
+            reader: decoded(&path, copy),
+            path: path.into(),
+            file,
+            is_live,
+            next_line: 1,
+            rest: Vec::new(),
+        });
         Ok(true)
     }
 }
@@ -168,7 +194,11 @@ impl Source {
                 Some(last) => break known + last + 1,
                 None if at_end => break if holds_back { 0 } else { bytes.len() },
                 None if bytes.len() > MAX_LINE_BYTES => {
-                    return Err(io::Error::other(format!("line {} is longer than {} MiB, so it is no record", self.next_line, MAX_LINE_BYTES >> 20)));
+                    return Err(io::Error::other(format!(
+                        "line {} is longer than {} MiB, so it is no record",
+                        self.next_line,
+                        MAX_LINE_BYTES >> 20
+                    )));
                 }
                 None => {}
             }
@@ -183,7 +213,8 @@ impl Source {
     fn successor(&self, path: &Path) -> Option<File> {
         let (file, held) = (File::open(path).ok()?, self.file.metadata().ok()?);
         let (named, position) = (file.metadata().ok()?, io::Seek::stream_position(&mut &self.file).ok()?);
-        (named.len() > 0 && (identity(file.metadata()) != identity(self.file.metadata()) || held.len() < position)).then_some(file)
+        (named.len() > 0 && (identity(file.metadata()) != identity(self.file.metadata()) || held.len() < position))
+            .then_some(file)
     }
 }
 
@@ -217,8 +248,13 @@ impl<'a> Iterator for Lines<'a> {
 impl Record {
     pub fn parse(line: &[u8]) -> Result<Self, String> {
         let text = str::from_utf8(line).map_err(|error| error.to_string())?;
-        let record: Self = serde_json::from_str(text.strip_prefix('\u{feff}').unwrap_or(text)).map_err(|error| error.to_string())?;
-        if record.v > VERSION { Err(format!("it has format version {}; upgrade agent-enforcer to read it", record.v)) } else { Ok(record) }
+        let record: Self =
+            serde_json::from_str(text.strip_prefix('\u{feff}').unwrap_or(text)).map_err(|error| error.to_string())?;
+        if record.v > VERSION {
+            Err(format!("it has format version {}; upgrade agent-enforcer to read it", record.v))
+        } else {
+            Ok(record)
+        }
     }
 
     /// Whether `line` is the start of a record and no more, as a crash in mid-write leaves it.

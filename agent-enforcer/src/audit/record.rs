@@ -141,7 +141,12 @@ impl Record {
 
     /// The records that announce a contract. A large one takes several, all with its hash.
     pub fn of_contract(contract: &Contract, time: Timestamp, detail: Option<String>) -> Vec<Self> {
-        let empty = Self { hash: Some(contract.hash.clone()), mode: Some(contract.mode), detail, ..Self::new(EventKind::Contract, time) };
+        let empty = Self {
+            hash: Some(contract.hash.clone()),
+            mode: Some(contract.mode),
+            detail,
+            ..Self::new(EventKind::Contract, time)
+        };
         let mut parts = vec![Vec::new()];
         let mut bytes = 0;
         for grant in &contract.grants {

@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File},
     io::{self, Write},
-    os::unix::fs::{FileExt, OpenOptionsExt},
+    os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
@@ -31,7 +31,7 @@ type Copier = Box<dyn Fn(&[u8]) + Send + Sync>;
 
 pub struct Log {
     path: PathBuf,
-    /// Set where we may open the path again, with our own rights, to follow or make a rotation.
+    /// Set where we may open the path again, with our own rights, to make a rotation.
     rotation: Option<Rotation>,
     copier: Option<Copier>,
     tail: Mutex<Tail>,
@@ -48,7 +48,8 @@ struct Tail {
 impl Log {
     /// Opens the log at `path` with the calling thread's rights, making its folder if need be.
     pub fn open(path: &Path, rotation: Option<Rotation>) -> io::Result<Self> {
-        let mut tail = Tail { file: open(path).map_err(|error| named(path, error))?, end: None, seq: 0, prev: Digest::default() };
+        let mut tail =
+            Tail { file: open(path).map_err(|error| named(path, error))?, end: None, seq: 0, prev: Digest::default() };
         if tail.file.metadata()?.is_file() {
             // Another writer may be in mid-line.
             lock(&tail.file).and_then(|()| tail.catch_up(path)).map_err(|error| named(path, error))?;
@@ -97,7 +98,11 @@ impl Log {
         loop {
             lock(&tail.file)?;
             tail.catch_up(&self.path)?;
-            let Some(rotation) = self.rotation else { return Ok(()) };
+            let Some(rotation) = self.rotation else {
+                let Some(successor) = self.successor(&tail.file) else { return Ok(()) };
+                (tail.file, tail.end) = (successor, None);
+                continue;
+            };
             if identity(fs::metadata(&self.path)) == identity(tail.file.metadata()) {
                 if tail.end < Some(rotation.size) {
                     return Ok(());
@@ -106,6 +111,26 @@ impl Log {
             }
             (tail.file, tail.end) = (open(&self.path)?, None);
         }
+    }
+
+    /// The file that another writer's rotation has put at the path. We may have more rights by now than
+    /// whoever named the path, so it must be one that the same people can write.
+    fn successor(&self, old: &File) -> Option<File> {
+        let (old, rights) =
+            (old.metadata().ok()?, |file: &fs::Metadata| (file.dev(), file.uid(), file.gid(), file.mode()));
+        let follows = |new: fs::Metadata| new.ino() != old.ino() && rights(&new) == rights(&old);
+        // In mid-rotation the path leads nowhere.
+        let look =
+            |_| fs::symlink_metadata(&self.path).inspect_err(|_| std::thread::sleep(Duration::from_millis(1))).ok();
+        (0..50).find_map(look).is_some_and(follows).then_some(())?;
+        let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+        File::options()
+            .read(true)
+            .append(true)
+            .custom_flags(flags)
+            .open(&self.path)
+            .ok()
+            .filter(|new| new.metadata().is_ok_and(follows))
     }
 
     fn rotate(&self, last_seq: u64, rotation: Rotation) -> io::Result<()> {
@@ -173,11 +198,16 @@ pub(super) fn last_link(file: &File, len: u64) -> io::Result<(u64, Digest, bool)
         let body = tail.strip_suffix(b"\n");
         // The first piece may be the end of a longer line.
         let lines: Vec<_> = body.unwrap_or(&tail).split(|&byte| byte == b'\n').skip(usize::from(start > 0)).collect();
-        let seq = lines.iter().rev().find_map(|line| serde_json::from_slice::<Record>(line).ok()).map(|record| record.seq);
+        let seq =
+            lines.iter().rev().find_map(|line| serde_json::from_slice::<Record>(line).ok()).map(|record| record.seq);
         match (seq, lines.last()) {
             (Some(seq), Some(last)) => return Ok((seq, Digest::of(last), body.is_none())),
-            (None, Some(last)) if start == 0 && lines.iter().all(|line| Record::is_torn(line)) => return Ok((0, Digest::of(last), body.is_none())),
-            _ if start == 0 || size > 2 * MAX_LINE_BYTES as u64 => return Err(io::Error::other("it holds something other than an audit log")),
+            (None, Some(last)) if start == 0 && lines.iter().all(|line| Record::is_torn(line)) => {
+                return Ok((0, Digest::of(last), body.is_none()));
+            }
+            _ if start == 0 || size > 2 * MAX_LINE_BYTES as u64 => {
+                return Err(io::Error::other("it holds something other than an audit log"));
+            }
             _ => size *= 8,
         }
     }
@@ -197,7 +227,9 @@ fn lock(file: &File) -> io::Result<()> {
     loop {
         match file.try_lock() {
             Ok(()) => return Ok(()),
-            Err(fs::TryLockError::WouldBlock) if Instant::now() < deadline => std::thread::sleep(Duration::from_micros(500)),
+            Err(fs::TryLockError::WouldBlock) if Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_micros(500))
+            }
             Err(fs::TryLockError::WouldBlock) => return Err(io::Error::other("another process keeps it locked")),
             Err(fs::TryLockError::Error(error)) => return Err(error),
         }

@@ -99,11 +99,19 @@ pub struct Question<'a> {
 
 pub fn judge<'a>(contract: &'a Contract, world: World<'_>, url: &'a str, question: &Question<'a>) -> Verdict<'a> {
     let &Question { method, headers, body, via_fetch } = question;
-    let decided = parse_url(url).and_then(|(target, url)| contract.decide(&Request { headers, body, via_fetch, ..Request::new(&target, &url, method) }, world).verdict());
+    let decided = parse_url(url).and_then(|(target, url)| {
+        contract.decide(&Request { headers, body, via_fetch, ..Request::new(&target, &url, method) }, world).verdict()
+    });
     let allowed = Verdict { url, method: method.as_str(), allowed: true, reason: None, detail: None, rule: None };
     match decided {
         Ok(grant) => Verdict { rule: Some(&grant.ticket.id), ..allowed },
-        Err(refusal) => Verdict { allowed: false, reason: Some(refusal.reason), rule: refusal.rule.map(|rule| &*rule.id), detail: Some(refusal.detail), ..allowed },
+        Err(refusal) => Verdict {
+            allowed: false,
+            reason: Some(refusal.reason),
+            rule: refusal.rule.map(|rule| &*rule.id),
+            detail: Some(refusal.detail),
+            ..allowed
+        },
     }
 }
 
@@ -112,12 +120,19 @@ pub fn one(args: One) -> Outcome {
     let (contract, own) = (options.policy.load()?, own_addresses()?);
     let mut bytes = Vec::new();
     if let Some(path) = &body {
-        File::open(path).and_then(|file| file.take(MAX_BODY_BYTES).read_to_end(&mut bytes)).with_context(|| format!("cannot read {}", path.display()))?;
+        File::open(path)
+            .and_then(|file| file.take(MAX_BODY_BYTES).read_to_end(&mut bytes))
+            .with_context(|| format!("cannot read {}", path.display()))?;
     }
     let length = body.and_then(|path| path.metadata().ok()).map_or(0, |file| file.len()).max(bytes.len() as u64);
     let body = if length < MAX_BODY_BYTES { Body::Whole(&bytes) } else { Body::Coming(Some(length)) };
     let headers = HeaderMap::from_iter(header);
-    let question = Question { method: &options.method, headers: (!headers.is_empty()).then_some(&headers), body, via_fetch: options.via_fetch };
+    let question = Question {
+        method: &options.method,
+        headers: (!headers.is_empty()).then_some(&headers),
+        body,
+        via_fetch: options.via_fetch,
+    };
     let verdict = judge(&contract, World { now: options.at.now(), own: &own }, url.trim(), &question);
     output::json(&verdict, options.pretty)?;
     let is_allowed = verdict.allowed;
@@ -130,9 +145,11 @@ pub fn batch(Batch { file, options }: Batch) -> Outcome {
     let (contract, own) = (options.policy.load()?, own_addresses()?);
     let world = World { now: options.at.now(), own: &own };
     let failed = || format!("cannot read {}", file.display());
-    let source: Box<dyn Read> = if file.as_os_str() == "-" { Box::new(io::stdin()) } else { Box::new(File::open(&file).with_context(failed)?) };
+    let source: Box<dyn Read> =
+        if file.as_os_str() == "-" { Box::new(io::stdin()) } else { Box::new(File::open(&file).with_context(failed)?) };
     let mut input = BufReader::with_capacity(256 << 10, source);
-    let question = Question { method: &options.method, headers: None, body: Body::Whole(&[]), via_fetch: options.via_fetch };
+    let question =
+        Question { method: &options.method, headers: None, body: Body::Whole(&[]), via_fetch: options.via_fetch };
     let (mut line, mut out, mut is_all_allowed) = (Vec::new(), Vec::new(), true);
     while (&mut input).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).with_context(failed)? > 0 {
         if line.len() as u64 == MAX_LINE_BYTES && !line.ends_with(b"\n") {
@@ -173,6 +190,7 @@ pub fn validate(Validate { policy, strict, at, pretty }: Validate) -> Outcome {
 }
 
 pub fn header(text: &str) -> Result<(HeaderName, HeaderValue), String> {
-    let parsed = text.split_once(':').and_then(|(name, value)| Some((name.trim().parse().ok()?, value.trim().parse().ok()?)));
+    let parsed =
+        text.split_once(':').and_then(|(name, value)| Some((name.trim().parse().ok()?, value.trim().parse().ok()?)));
     parsed.ok_or_else(|| "expected a name, a colon and a value".into())
 }

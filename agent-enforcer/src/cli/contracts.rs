@@ -97,13 +97,33 @@ pub fn reach(Reach { host, policy, view }: Reach) -> Outcome {
             limit => limit.map_or("any body".into(), |bytes| format!("bodies up to {}", output::size(bytes))),
         };
         let methods = way.methods.as_ref().map_or("any method".into(), |methods| methods.join(", "));
-        let what = [Some(if is_web { format!("{methods}; {body}") } else { "any bytes".into() }), way.payload_class.as_ref().map(|class| format!("payload class {class}")), Some(if way.inspected { "inspected" } else { "direct" }.into())];
-        let who = [("ticket", &ticket.justification), ("requested by", &ticket.requested_by), ("approved by", &ticket.approved_by), ("purpose", &ticket.purpose)];
+        let what = [
+            Some(if is_web { format!("{methods}; {body}") } else { "any bytes".into() }),
+            way.payload_class.as_ref().map(|class| format!("payload class {class}")),
+            Some(if way.inspected { "inspected" } else { "direct" }.into()),
+        ];
+        let who = [
+            ("ticket", &ticket.justification),
+            ("requested by", &ticket.requested_by),
+            ("approved by", &ticket.approved_by),
+            ("purpose", &ticket.purpose),
+        ];
         output::text("\n")?;
         output::line(&way.covers)?;
-        output::line(format_args!("  {}", what.into_iter().flatten().chain(way.limits.iter().cloned()).collect::<Vec<_>>().join("; ")))?;
-        output::line(format_args!("  grant {:?} ({}), {} {}", ticket.id, way.destination, if way.live { "expires" } else { "EXPIRED" }, ticket.expires_at))?;
-        who.into_iter().filter_map(|(label, text)| Some((label, text.as_ref()?))).try_for_each(|(label, text)| output::line(format_args!("  {label}: {text}")))?;
+        output::line(format_args!(
+            "  {}",
+            what.into_iter().flatten().chain(way.limits.iter().cloned()).collect::<Vec<_>>().join("; ")
+        ))?;
+        output::line(format_args!(
+            "  grant {:?} ({}), {} {}",
+            ticket.id,
+            way.destination,
+            if way.live { "expires" } else { "EXPIRED" },
+            ticket.expires_at
+        ))?;
+        who.into_iter()
+            .filter_map(|(label, text)| Some((label, text.as_ref()?)))
+            .try_for_each(|(label, text)| output::line(format_args!("  {label}: {text}")))?;
     }
     found.notes.iter().try_for_each(|note| output::text(&format!("\nNote: {note}.\n")))?;
     Ok(found.reachable)
@@ -120,42 +140,83 @@ pub fn diff(Diff { old, new, view }: Diff) -> Outcome {
     if view.json {
         return output::json(&found, false).map(|()| !found.grows);
     }
-    let changes = [("+", &found.added), ("-", &found.removed)].into_iter().flat_map(|(sign, changes)| changes.iter().map(move |change| (sign, change)));
-    let source = |change: &diff::Change| change.rule.iter().chain(&change.justification).cloned().collect::<Vec<_>>().join(", ");
-    let rows: Vec<_> = changes.map(|(sign, change)| vec![format!("{sign} {}", change.subject), change.change.clone(), Some(source(change)).filter(|text| !text.is_empty()).map(|text| format!("[{text}]")).unwrap_or_default()]).collect();
+    let changes = [("+", &found.added), ("-", &found.removed)]
+        .into_iter()
+        .flat_map(|(sign, changes)| changes.iter().map(move |change| (sign, change)));
+    let source =
+        |change: &diff::Change| change.rule.iter().chain(&change.justification).cloned().collect::<Vec<_>>().join(", ");
+    let rows: Vec<_> = changes
+        .map(|(sign, change)| {
+            vec![
+                format!("{sign} {}", change.subject),
+                change.change.clone(),
+                Some(source(change))
+                    .filter(|text| !text.is_empty())
+                    .map(|text| format!("[{text}]"))
+                    .unwrap_or_default(),
+            ]
+        })
+        .collect();
     output::text(&output::table(&rows))?;
-    output::line(if found.grows { "Reach grows." } else if rows.is_empty() { "Reach is unchanged." } else { "Reach only shrinks." }).map(|()| !found.grows)
+    output::line(if found.grows {
+        "Reach grows."
+    } else if rows.is_empty() {
+        "Reach is unchanged."
+    } else {
+        "Reach only shrinks."
+    })
+    .map(|()| !found.grows)
 }
 
 pub fn check_tools(CheckTools { manifest, policy, view }: CheckTools) -> Outcome {
-    let listed = manifest.iter().map(|path| tools::read(path)).collect::<Result<Vec<_>, _>>().map_err(|error| anyhow!(error))?;
-    let found = tools::compare(&policy.load()?, &listed.into_iter().flatten().collect::<Vec<_>>(), view.world()).map_err(|error| anyhow!(error))?;
+    let listed =
+        manifest.iter().map(|path| tools::read(path)).collect::<Result<Vec<_>, _>>().map_err(|error| anyhow!(error))?;
+    let found = tools::compare(&policy.load()?, &listed.into_iter().flatten().collect::<Vec<_>>(), view.world())
+        .map_err(|error| anyhow!(error))?;
     if view.json {
         return output::json(&found, false).map(|()| found.ok);
     }
     for gap in &found.tools_without_grant {
         let method = gap.method.as_ref().map(|method| format!("{method} ")).unwrap_or_default();
-        output::line(format_args!("tool without a grant: {} needs {method}{} ({}: {})", gap.tool, gap.destination, gap.reason, gap.detail))?;
+        output::line(format_args!(
+            "tool without a grant: {} needs {method}{} ({}: {})",
+            gap.tool, gap.destination, gap.reason, gap.detail
+        ))?;
     }
     found.grants_without_tool.iter().try_for_each(|id| output::line(format_args!("grant without a tool: {id}")))?;
-    found.unchecked.iter().try_for_each(|name| output::line(format_args!("not checked: {name} runs locally; list what it reaches in a manifest")))?;
+    found.unchecked.iter().try_for_each(|name| {
+        output::line(format_args!("not checked: {name} runs locally; list what it reaches in a manifest"))
+    })?;
     found.ok.then(|| output::line("Every tool has a grant, and every grant a tool.")).transpose().map(|_| found.ok)
 }
 
 pub fn init(Init { file, agent, allow }: Init) -> Outcome {
-    let agent = agent.or_else(|| Some(std::env::current_dir().ok()?.file_name()?.to_string_lossy().into_owned())).unwrap_or("my-agent".into());
-    let expires = jiff::tz::Offset::UTC.to_datetime(Timestamp::now() + jiff::SignedDuration::from_hours(90 * 24)).date();
+    let agent = agent
+        .or_else(|| Some(std::env::current_dir().ok()?.file_name()?.to_string_lossy().into_owned()))
+        .unwrap_or("my-agent".into());
+    let expires =
+        jiff::tz::Offset::UTC.to_datetime(Timestamp::now() + jiff::SignedDuration::from_hours(90 * 24)).date();
     let quoted = |text: &str| toml_edit::Value::from(text).to_string();
     let grant = |destination: &str| {
-        format!("[[allow]]\ndestination = {}\nexpires_at = {expires}\nrequested_by = {}\njustification = \"\"\n", quoted(destination), quoted(&shared::operator()))
+        format!(
+            "[[allow]]\ndestination = {}\nexpires_at = {expires}\nrequested_by = {}\njustification = \"\"\n",
+            quoted(destination),
+            quoted(&shared::operator())
+        )
     };
     let example: String = grant("api.example.com").lines().map(|line| format!("# {line}\n")).collect();
-    let grants = if allow.is_empty() { example } else { allow.iter().map(|destination| grant(destination)).collect::<Vec<_>>().join("\n") };
+    let grants = if allow.is_empty() {
+        example
+    } else {
+        allow.iter().map(|destination| grant(destination)).collect::<Vec<_>>().join("\n")
+    };
     let text = format!(include_str!("init.toml"), agent = quoted(&agent), grants = grants);
     shared::load(&mut Bundle::text("contract.toml", &text)).map_err(|error| usage(format!("{error:#}")))?;
     if file.as_os_str() == "-" {
         return output::text(&text).map(|()| true);
     }
-    std::fs::File::create_new(&file).and_then(|mut made| made.write_all(text.as_bytes())).with_context(|| format!("cannot make {}", file.display()))?;
+    std::fs::File::create_new(&file)
+        .and_then(|mut made| made.write_all(text.as_bytes()))
+        .with_context(|| format!("cannot make {}", file.display()))?;
     output::line(format_args!("wrote {0}; try `agent-enforcer run --policy {0} -- CMD`", file.display())).map(|()| true)
 }

@@ -62,25 +62,40 @@ pub fn main(args: Args) -> Outcome {
     signals.thread_block()?;
     let _lock = startup::lock()?;
     let persistence = Some(startup::persistence()?);
-    let scraped = args.metrics.map(|address| TcpListener::bind(address).with_context(|| format!("cannot serve metrics at {address}"))).transpose()?;
+    let scraped = args
+        .metrics
+        .map(|address| TcpListener::bind(address).with_context(|| format!("cannot serve metrics at {address}")))
+        .transpose()?;
     startup::raise_file_limit();
     startup::keep_needed_capabilities()?;
 
-    let mut log = Log::open(&args.log, Some(Rotation { size: args.rotate_size, keep: args.rotate_keep.map(usize::from) }))?;
+    let mut log =
+        Log::open(&args.log, Some(Rotation { size: args.rotate_size, keep: args.rotate_keep.map(usize::from) }))?;
     if let Some(destination) = args.copy_to {
         log = log.copied_to(copy::copier(destination)?);
     }
     let (runtime, monitor) = (shared::runtime()?, Arc::new(Monitor::default()));
-    let options = guard::Options { capacity: Capacity::HOST, log: Arc::new(log), persistence, max_pins: args.max_pins, observer: Some(monitor.clone()) };
+    let options = guard::Options {
+        capacity: Capacity::HOST,
+        log: Arc::new(log),
+        persistence,
+        max_pins: args.max_pins,
+        observer: Some(monitor.clone()),
+    };
     let engine = Engine::start(options, runtime.handle().clone())?;
     let service = Service::for_host(engine.clone(), args.policies, args.resolver).map_err(|error| anyhow!(error))?;
     let handler = service.clone();
-    let server = Server::start(DAEMON_SOCKET.as_ref(), move |request| handler.handle(request)).context("cannot listen on the control socket")?;
+    let server = Server::start(DAEMON_SOCKET.as_ref(), move |request| handler.handle(request))
+        .context("cannot listen on the control socket")?;
     runtime.spawn(serve_metrics(scraped, monitor.clone(), service.clone()));
     std::thread::spawn(move || monitor.recall(&args.log));
     let watched = service.clone();
     std::thread::spawn(move || {
-        let Err(error) = watched.watch(|service| if service.engine.health().0 < STALL { notify(&[NotifyState::Watchdog]) });
+        let Err(error) = watched.watch(|service| {
+            if service.engine.health().0 < STALL {
+                notify(&[NotifyState::Watchdog])
+            }
+        });
         tracing::error!("cannot watch for cgroups: {error}");
         std::process::exit(1);
     });

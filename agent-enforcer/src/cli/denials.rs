@@ -39,7 +39,11 @@ pub fn main(args: Args) -> Outcome {
     match (args.json, answer.denials.is_empty()) {
         (true, _) => output::json(&answer, false),
         (false, true) => output::line("Nothing has been denied."),
-        (false, false) => output::text(&format!("The egress contract of {} denied these. Retrying will not help.\n{}", printable(&answer.agent), list(answer.denials.iter()))),
+        (false, false) => output::text(&format!(
+            "The egress contract of {} denied these. Retrying will not help.\n{}",
+            printable(&answer.agent),
+            list(answer.denials.iter())
+        )),
     }?;
     Ok(answer.denials.is_empty())
 }
@@ -48,18 +52,41 @@ pub fn main(args: Args) -> Outcome {
 pub fn summarize(run_id: &str, summary: &Summary) -> bool {
     let Summary { totals, denials, log_error } = summary;
     // A client that tries a name under each search domain has one problem, and not several.
-    let is_guess = |denial: &&Denial| denials.iter().any(|other| other.process == denial.process && other.destination.contains('.') && denial.destination.strip_prefix(&other.destination).is_some_and(|rest| rest.starts_with('.') && !rest.contains(':')));
+    let is_guess = |denial: &&Denial| {
+        denials.iter().any(|other| {
+            other.process == denial.process
+                && other.destination.contains('.')
+                && denial
+                    .destination
+                    .strip_prefix(&other.destination)
+                    .is_some_and(|rest| rest.starts_with('.') && !rest.contains(':'))
+        })
+    };
     let shown: Vec<_> = denials.iter().filter(|denial| !denial.expected && !is_guess(denial)).collect();
     if totals.unexpected > 0 {
-        let verb = if shown.iter().all(|denial| denial.verdict == Verdict::WouldDeny) { "would be denied" } else { "denied" };
-        let more = if shown.len() > SUMMARY_LINES { format!("  ... and more; `agent-enforcer log --run-id {run_id}` has all\n") } else { String::new() };
+        let verb =
+            if shown.iter().all(|denial| denial.verdict == Verdict::WouldDeny) { "would be denied" } else { "denied" };
+        let more = if shown.len() > SUMMARY_LINES {
+            format!("  ... and more; `agent-enforcer log --run-id {run_id}` has all\n")
+        } else {
+            String::new()
+        };
         let lines = list(shown.into_iter().take(SUMMARY_LINES)) + &more;
-        output::notice(format_args!("{} {verb} in run {run_id}:\n{}", plural(totals.unexpected, "attempt"), lines.lines().map(|line| &line[2..]).collect::<Vec<_>>().join("\n")));
+        output::notice(format_args!(
+            "{} {verb} in run {run_id}:\n{}",
+            plural(totals.unexpected, "attempt"),
+            lines.lines().map(|line| &line[2..]).collect::<Vec<_>>().join("\n")
+        ));
     }
     if totals.lost > 0 {
-        output::notice(format_args!("{} came too fast to be recorded one by one; the log has their number", plural(totals.lost, "attempt")));
+        output::notice(format_args!(
+            "{} came too fast to be recorded one by one; the log has their number",
+            plural(totals.lost, "attempt")
+        ));
     }
-    log_error.iter().for_each(|error| output::notice(format_args!("{error}; some of this run's records are not in it")));
+    log_error
+        .iter()
+        .for_each(|error| output::notice(format_args!("{error}; some of this run's records are not in it")));
     totals.unexpected == 0 && totals.lost == 0 && log_error.is_none()
 }
 

@@ -60,11 +60,16 @@ pub struct Fetcher {
 }
 
 pub fn main(Args { url, method, header, body, settings }: Args) -> Outcome {
-    let body = body.map(|path| read_text(&path).with_context(|| format!("cannot read {}", path.display()))).transpose()?;
-    let headers = header.iter().map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into_owned())).collect();
+    let body =
+        body.map(|path| read_text(&path).with_context(|| format!("cannot read {}", path.display()))).transpose()?;
+    let headers = header
+        .iter()
+        .map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into_owned()))
+        .collect();
     let fetcher = Fetcher::start(settings)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let fetched = runtime.block_on(fetcher.fetch(FetchRequest { url, method: Some(method.to_string()), headers, body }));
+    let fetched =
+        runtime.block_on(fetcher.fetch(FetchRequest { url, method: Some(method.to_string()), headers, body }));
     // A request's record is made when its connection lets go of it.
     drop(runtime);
     output::json(&fetched, false)?;
@@ -81,7 +86,9 @@ impl Fetcher {
         let journal = Journal::new(&contract.agent, &run_id.unwrap_or_else(new_run_id), logs, None);
         let account = Arc::new(Account::standalone(contract, journal));
         if log.is_some() {
-            account.journal.announce(Record { phase: Some(Phase::Start), ..Record::new(EventKind::Run, Timestamp::now()) });
+            account
+                .journal
+                .announce(Record { phase: Some(Phase::Start), ..Record::new(EventKind::Run, Timestamp::now()) });
             account.journal.announce_contract(account.policy().contract.clone(), None);
             // Nothing leaves unless the log takes writes.
             account.flush()?;
@@ -91,7 +98,11 @@ impl Fetcher {
     }
 
     pub async fn fetch(&self, request: FetchRequest) -> Fetched {
-        let who = Who { pid: std::process::id(), uid: rustix::process::getuid().as_raw(), comm: bytemuck::cast(*b"agent-enforcer\0\0") };
+        let who = Who {
+            pid: std::process::id(),
+            uid: rustix::process::getuid().as_raw(),
+            comm: bytemuck::cast(*b"agent-enforcer\0\0"),
+        };
         self.gateway.fetch(who, request).await
     }
 
@@ -105,7 +116,11 @@ impl Fetcher {
     pub fn finish(&self) -> Result<()> {
         self.account.flush()?;
         let totals = Some(Box::new(Totals::of(self.account.counters())));
-        self.account.journal.announce(Record { phase: Some(Phase::End), totals, ..Record::new(EventKind::Run, Timestamp::now()) });
+        self.account.journal.announce(Record {
+            phase: Some(Phase::End),
+            totals,
+            ..Record::new(EventKind::Run, Timestamp::now())
+        });
         Ok(self.account.flush()?)
     }
 }

@@ -44,7 +44,9 @@ pub struct Scope {
 }
 
 #[derive(clap::Args)]
-#[command(after_help = "Exit status: 1 if the answer may be incomplete: the run is unknown, or records were lost or cannot be read.")]
+#[command(
+    after_help = "Exit status: 1 if the answer may be incomplete: the run is unknown, or records were lost or cannot be read."
+)]
 pub struct Search {
     #[command(flatten)]
     source: Source,
@@ -126,7 +128,9 @@ impl Scope {
     fn filter(self) -> anyhow::Result<query::Filter> {
         let Self { agent, run_id, since, until } = self;
         match since.zip(until) {
-            Some((since, until)) if since > until => Err(usage(format!("--since {since:.0} is after --until {until:.0}"))),
+            Some((since, until)) if since > until => {
+                Err(usage(format!("--since {since:.0} is after --until {until:.0}")))
+            }
             _ => Ok(query::Filter { agent, run_id, since, until, ..query::Filter::default() }),
         }
     }
@@ -137,7 +141,11 @@ pub fn search(Search { source, scope, host, verdict, event, follow }: Search) ->
     let filter = query::Filter { hosts, verdict, event, ..scope.filter()? };
     let (meter, colour) = (Meter::new(), output::has_colour(&std::io::stdout()));
     let render = |found: &_, line: &[u8], out: &mut Vec<u8>| {
-        if source.json { out.extend([line.trim_ascii_end(), b"\n"].into_iter().flatten()) } else { record::render(found, colour, out) }
+        if source.json {
+            out.extend([line.trim_ascii_end(), b"\n"].into_iter().flatten())
+        } else {
+            record::render(found, colour, out)
+        }
     };
     let mut printed = Ok(());
     let answer = query::run(&source.log, &filter, follow, &|done, total| meter.show(done, total), render, |out| {
@@ -151,7 +159,16 @@ pub fn search(Search { source, scope, host, verdict, event, follow }: Search) ->
     if !source.json && !answer.traffic.is_empty() {
         let text = |text: &Option<compact_str::CompactString>| text.as_deref().unwrap_or("-").to_owned();
         let header = ["RULE", "SENT", "RECEIVED", "TICKET", "REQUESTED BY", "APPROVED BY"].map(String::from).to_vec();
-        let rows = answer.traffic.iter().map(|(rule, sum)| vec![rule.to_string(), output::size(sum.bytes_out), output::size(sum.bytes_in), text(&sum.justification), text(&sum.requested_by), text(&sum.approved_by)]);
+        let rows = answer.traffic.iter().map(|(rule, sum)| {
+            vec![
+                rule.to_string(),
+                output::size(sum.bytes_out),
+                output::size(sum.bytes_in),
+                text(&sum.justification),
+                text(&sum.requested_by),
+                text(&sum.approved_by),
+            ]
+        });
         output::text(&format!("\n{}", output::table(&[header].into_iter().chain(rows).collect::<Vec<_>>())))?;
     }
     if answer.records == 0 && doubts.is_empty() && !source.json {
@@ -172,9 +189,16 @@ pub fn verify(Verify { source, head, from }: Verify) -> Outcome {
         return output::json(&verified, false).map(|()| verified.ok);
     }
     let place = |at: &verify::Position| format!("{}, line {}", at.file.display(), at.line);
-    verified.torn.iter().try_for_each(|at| output::line(format_args!("torn: {} was left unfinished by a crash; nothing before it is lost", place(at))))?;
+    verified.torn.iter().try_for_each(|at| {
+        output::line(format_args!("torn: {} was left unfinished by a crash; nothing before it is lost", place(at)))
+    })?;
     match (&verified.fault, verified.head) {
-        (Some(fault), _) => output::line(format_args!("{}: {}: {}", format!("{:?}", fault.kind).to_lowercase(), fault.at.as_ref().map_or("the log is empty".into(), place), fault.message)),
+        (Some(fault), _) => output::line(format_args!(
+            "{}: {}: {}",
+            format!("{:?}", fault.kind).to_lowercase(),
+            fault.at.as_ref().map_or("the log is empty".into(), place),
+            fault.message
+        )),
         (None, Some(head)) => output::line(format_args!("ok: {}, head {head}", plural(verified.records, "record"))),
         (None, None) => output::line("ok: the log is empty"),
     }?;
@@ -185,7 +209,12 @@ pub fn report(Report { source, scope, html }: Report) -> Outcome {
     let meter = Meter::new();
     let report = report::run(&source.log, &scope.filter()?, Timestamp::now(), &|done, total| meter.show(done, total))?;
     drop(meter);
-    if source.json { output::json(&report, false) } else { output::text(&if html { report.html() } else { report.markdown() }?) }.map(|()| true)
+    if source.json {
+        output::json(&report, false)
+    } else {
+        output::text(&if html { report.html() } else { report.markdown() }?)
+    }
+    .map(|()| true)
 }
 
 pub fn drift(Drift { source, scope }: Drift) -> Outcome {
@@ -196,12 +225,23 @@ pub fn drift(Drift { source, scope }: Drift) -> Outcome {
     if source.json {
         return output::json(&drift, false).map(|()| drift.findings.is_empty());
     }
-    drift.findings.iter().try_for_each(|finding| output::line(format_args!("{:.0} {} (run {}): {}", finding.time, finding.agent, finding.run_id.as_deref().unwrap_or("?"), finding.message)))?;
+    drift.findings.iter().try_for_each(|finding| {
+        output::line(format_args!(
+            "{:.0} {} (run {}): {}",
+            finding.time,
+            finding.agent,
+            finding.run_id.as_deref().unwrap_or("?"),
+            finding.message
+        ))
+    })?;
     if drift.findings.is_empty() {
         output::line(format_args!("no drift in {}", plural(drift.agents as u64, "agent")))?;
     }
     if !drift.too_little_history.is_empty() {
-        output::notice(format_args!("too little history to judge the denial rate of {}", drift.too_little_history.join(", ")));
+        output::notice(format_args!(
+            "too little history to judge the denial rate of {}",
+            drift.too_little_history.join(", ")
+        ));
     }
     Ok(drift.findings.is_empty())
 }
@@ -215,17 +255,36 @@ pub fn learn(Learn { source, scope, policy, write, length, private, wildcards }:
     }
     let (meter, now) = (Meter::new(), Timestamp::now());
     let options = learn::Options { existing: existing.as_ref(), private, wildcards };
-    let learned = learn::run(&source.log, &filter, options, World { now, own: &[] }, &|done, total| meter.show(done, total))?;
+    let learned =
+        learn::run(&source.log, &filter, options, World { now, own: &[] }, &|done, total| meter.show(done, total))?;
     drop(meter);
-    ensure!(!learned.agents.is_empty(), "the log has no record{}", filter.run_id.or(filter.agent).map(|name| format!(" of {name:?}; choose with --agent or --run-id")).unwrap_or_default());
-    ensure!(learned.agents.len() == 1, "the log has several agents, {:?}; choose with --agent or --run-id", learned.agents);
+    ensure!(
+        !learned.agents.is_empty(),
+        "the log has no record{}",
+        filter
+            .run_id
+            .or(filter.agent)
+            .map(|name| format!(" of {name:?}; choose with --agent or --run-id"))
+            .unwrap_or_default()
+    );
+    ensure!(
+        learned.agents.len() == 1,
+        "the log has several agents, {:?}; choose with --agent or --run-id",
+        learned.agents
+    );
     let expires = jiff::tz::Offset::UTC.to_datetime(now + length).date().tomorrow()?;
     if let (true, Some(path), Some(bundle)) = (write, &policy, &bundle) {
-        let text = learned.add_to(bundle.contents(path).unwrap_or_default(), expires).map_err(|error| anyhow!(error))?;
-        shared::load(&mut Bundle::text(path, &text)).context("the additions do not fit the contract, so it is left as it was")?;
+        let text =
+            learned.add_to(bundle.contents(path).unwrap_or_default(), expires).map_err(|error| anyhow!(error))?;
+        shared::load(&mut Bundle::text(path, &text))
+            .context("the additions do not fit the contract, so it is left as it was")?;
         replace(path, &text).with_context(|| format!("cannot write {}", path.display()))?;
         learned.left_out.iter().for_each(|note| output::notice(format_args!("left out: {note}")));
-        output::notice(format_args!("added {} to {}; fill in each ticket", plural(learned.grants.len() as u64, "grant"), path.display()));
+        output::notice(format_args!(
+            "added {} to {}; fill in each ticket",
+            plural(learned.grants.len() as u64, "grant"),
+            path.display()
+        ));
     } else if !source.json {
         let agent = learned.agents.first().filter(|_| existing.is_none());
         output::text(&learned.to_toml(agent.map(String::as_str), expires).map_err(|error| anyhow!(error))?)?;
@@ -244,6 +303,9 @@ fn replace(path: &std::path::Path, text: &str) -> std::io::Result<()> {
     let mut file = std::fs::File::create_new(&fresh)?;
     // Only root can give a file away, and only root needs to.
     let _ = std::os::unix::fs::fchown(&file, Some(old.uid()), Some(old.gid()));
-    let written = file.set_permissions(old.permissions()).and_then(|()| std::io::Write::write_all(&mut file, text.as_bytes())).and_then(|()| std::fs::rename(&fresh, &path));
+    let written = file
+        .set_permissions(old.permissions())
+        .and_then(|()| std::io::Write::write_all(&mut file, text.as_bytes()))
+        .and_then(|()| std::fs::rename(&fresh, &path));
     written.inspect_err(|_| drop(std::fs::remove_file(&fresh)))
 }

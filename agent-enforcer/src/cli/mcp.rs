@@ -5,8 +5,8 @@ use std::{sync::Arc, time::Duration};
 use rmcp::{
     ErrorData, RoleServer, ServerHandler, ServiceExt,
     model::{
-        CallToolRequestParams, CallToolResponse, CallToolResult, Implementation, ListToolsResult, PaginatedRequestParams, ServerCapabilities, ServerConfig,
-        Tool,
+        CallToolRequestParams, CallToolResponse, CallToolResult, Implementation, ListToolsResult,
+        PaginatedRequestParams, ServerCapabilities, ServerConfig, Tool,
     },
     service::RequestContext,
 };
@@ -33,7 +33,8 @@ pub fn main(settings: Settings) -> Outcome {
     let runtime = shared::runtime()?;
     let served = runtime.block_on(async {
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let serve = async { anyhow::Ok(Server(fetcher.clone()).serve(rmcp::transport::stdio()).await?.waiting().await?) };
+        let serve =
+            async { anyhow::Ok(Server(fetcher.clone()).serve(rmcp::transport::stdio()).await?.waiting().await?) };
         let keep_up = async {
             loop {
                 tokio::time::sleep(UPKEEP).await;
@@ -59,7 +60,11 @@ impl ServerHandler for Server {
             .with_instructions("Fetches URLs within an egress contract. A POLICY_DENIED or SSRF_ error is final; retrying will not help.")
     }
 
-    async fn list_tools(&self, _: Option<PaginatedRequestParams>, _: RequestContext<RoleServer>) -> Result<ListToolsResult, ErrorData> {
+    async fn list_tools(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ListToolsResult, ErrorData> {
         let schema = json!({
             "type": "object",
             "required": ["url"],
@@ -73,23 +78,45 @@ impl ServerHandler for Server {
         });
         let schema = Arc::new(schema.as_object().cloned().unwrap_or_default());
         Ok(ListToolsResult::with_all_items(vec![
-            Tool::new("fetch", "Fetch a URL and return its text. Private addresses and whatever the contract does not grant are refused.", schema.clone()),
-            Tool::new("check_url", "Say whether the contract allows a request, and if not why, without sending anything.", schema),
+            Tool::new(
+                "fetch",
+                "Fetch a URL and return its text. Private addresses and whatever the contract does not grant are refused.",
+                schema.clone(),
+            ),
+            Tool::new(
+                "check_url",
+                "Say whether the contract allows a request, and if not why, without sending anything.",
+                schema,
+            ),
         ]))
     }
 
-    async fn call_tool(&self, call: CallToolRequestParams, context: RequestContext<RoleServer>) -> Result<CallToolResponse, ErrorData> {
+    async fn call_tool(
+        &self,
+        call: CallToolRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> Result<CallToolResponse, ErrorData> {
         let invalid = |error: String| ErrorData::invalid_params(error, None);
-        let request: FetchRequest = serde_json::from_value(Value::Object(call.arguments.unwrap_or_default())).map_err(|error| invalid(error.to_string()))?;
+        let request: FetchRequest = serde_json::from_value(Value::Object(call.arguments.unwrap_or_default()))
+            .map_err(|error| invalid(error.to_string()))?;
         let result = match &*call.name {
             "fetch" => {
-                let Some(fetched) = context.ct.run_until_cancelled(self.0.fetch(request)).await else { return Err(invalid("cancelled".into())) };
+                let Some(fetched) = context.ct.run_until_cancelled(self.0.fetch(request)).await else {
+                    return Err(invalid("cancelled".into()));
+                };
                 // The client may end us as soon as it has the answer.
                 tokio::task::block_in_place(|| self.0.account.flush()).unwrap_or_else(super::output::notice);
-                if fetched.ok { CallToolResult::structured(json!(fetched)) } else { CallToolResult::structured_error(json!(fetched)) }
+                if fetched.ok {
+                    CallToolResult::structured(json!(fetched))
+                } else {
+                    CallToolResult::structured_error(json!(fetched))
+                }
             }
             "check_url" => {
-                let (policy, method) = (self.0.account.policy(), values::method(request.method.as_deref().unwrap_or("GET")).map_err(invalid)?);
+                let (policy, method) = (
+                    self.0.account.policy(),
+                    values::method(request.method.as_deref().unwrap_or("GET")).map_err(invalid)?,
+                );
                 let headers = crate::gateway::fetch::headers(&request.headers).map_err(invalid)?;
                 let body = Body::Whole(request.body.as_deref().unwrap_or_default().as_bytes());
                 let question = Question { method: &method, headers: Some(&headers), body, via_fetch: true };

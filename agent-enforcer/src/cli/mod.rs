@@ -23,7 +23,11 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 /// An egress firewall for AI agents: a contract says what an agent may reach, and the kernel enforces it.
 #[derive(Parser)]
-#[command(name = "agent-enforcer", version, after_help = "Exit status: 0 allowed, valid or clean; 1 denied, invalid or findings; 2 wrong usage.")]
+#[command(
+    name = "agent-enforcer",
+    version,
+    after_help = "Exit status: 0 allowed, valid or clean; 1 denied, invalid or findings; 2 wrong usage."
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -143,7 +147,13 @@ pub fn main() -> ExitCode {
     ExitCode::from(match outcome {
         Ok(is_good) => u8::from(!is_good),
         // The reader has seen enough, as `head` does.
-        Err(error) if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) => 141,
+        Err(error)
+            if error
+                .downcast_ref::<std::io::Error>()
+                .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) =>
+        {
+            141
+        }
         Err(error) => {
             output::notice(format_args!("{error:#}"));
             error.downcast_ref::<Exit>().map_or(1, |exit| exit.0)

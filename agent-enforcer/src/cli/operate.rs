@@ -105,12 +105,23 @@ fn ask<T: serde::de::DeserializeOwned>(request: Request) -> Result<T> {
 impl Selector {
     fn resolve(&self) -> Result<PathBuf> {
         if let Some(unit) = &self.unit {
-            let shown = Command::new("systemctl").args(["show", "--property=ControlGroup", "--value", "--", unit]).output().context("cannot run systemctl")?;
+            let shown = Command::new("systemctl")
+                .args(["show", "--property=ControlGroup", "--value", "--", unit])
+                .output()
+                .context("cannot run systemctl")?;
             let path = String::from_utf8_lossy(&shown.stdout).trim().to_owned();
-            ensure!(!path.is_empty(), "the unit {unit:?} is not running, so it has no cgroup {}", String::from_utf8_lossy(&shown.stderr).trim());
+            ensure!(
+                !path.is_empty(),
+                "the unit {unit:?} is not running, so it has no cgroup {}",
+                String::from_utf8_lossy(&shown.stderr).trim()
+            );
             return Ok(path.into());
         }
-        Ok(self.pid.map_or_else(|| Cgroup::open(self.cgroup.as_deref().unwrap_or(Path::new("/"))), Cgroup::of_process)?.name().into())
+        Ok(self
+            .pid
+            .map_or_else(|| Cgroup::open(self.cgroup.as_deref().unwrap_or(Path::new("/"))), Cgroup::of_process)?
+            .name()
+            .into())
     }
 }
 
@@ -124,13 +135,26 @@ fn attach_to(Attach { agent, selector, run_id, share_socket, force, starting }: 
     let unit = selector.unit.as_deref().filter(|_| starting);
     let cgroup = match unit {
         // With delegation, systemd runs this command one level down.
-        Some(unit) => Cgroup::of_process("self")?.name().ancestors().find(|cgroup| cgroup.ends_with(unit) || cgroup.ends_with(format!("_{unit}"))).context("this command does not run inside that unit")?.into(),
+        Some(unit) => Cgroup::of_process("self")?
+            .name()
+            .ancestors()
+            .find(|cgroup| cgroup.ends_with(unit) || cgroup.ends_with(format!("_{unit}")))
+            .context("this command does not run inside that unit")?
+            .into(),
         None => selector.resolve()?,
     };
     let share_sockets = share_socket.iter().map(std::path::absolute).collect::<Result<_, _>>()?;
     let origin = if starting { Origin::Unit } else { Origin::Attach };
     let run_id = run_id.or_else(|| std::env::var("INVOCATION_ID").ok().filter(|_| starting));
-    let guarded: Guarded = ask(Request::Attach(Box::new(Attachment { agent: agent.clone(), cgroup: cgroup.clone(), run_id, origin, container: None, share_sockets, force })))?;
+    let guarded: Guarded = ask(Request::Attach(Box::new(Attachment {
+        agent: agent.clone(),
+        cgroup: cgroup.clone(),
+        run_id,
+        origin,
+        container: None,
+        share_sockets,
+        force,
+    })))?;
     guarded.warnings.iter().for_each(output::notice);
     if let Some(unit) = unit {
         write_environment(&Path::new(UNIT_DIRS).join(unit), &guarded).context("cannot write the unit's environment")?;
@@ -140,25 +164,45 @@ fn attach_to(Attach { agent, selector, run_id, share_socket, force, starting }: 
 
 fn write_environment(dir: &Path, guarded: &Guarded) -> std::io::Result<()> {
     std::fs::create_dir_all(dir)?;
-    let mut variables: Vec<_> = desk::ENVIRONMENT.into_iter().chain([("AGENT_ENFORCER_RUN_ID", &*guarded.run_id)]).map(|(name, value)| (name, value.into())).collect();
+    let mut variables: Vec<_> = desk::ENVIRONMENT
+        .into_iter()
+        .chain([("AGENT_ENFORCER_RUN_ID", &*guarded.run_id)])
+        .map(|(name, value)| (name, value.into()))
+        .collect();
     if let Some(certificate) = &guarded.certificate {
         trust::write(dir, certificate, trust::host_roots().iter().cloned())?;
         variables.extend(trust::environment(dir, std::env::var_os("JAVA_TOOL_OPTIONS").as_deref()));
     }
-    let quoted = |value: &std::ffi::OsString| ["\\", "\"", "$", "`"].iter().fold(value.to_string_lossy().into_owned(), |text, mark| text.replace(mark, &format!("\\{mark}")));
-    std::fs::write(dir.join("environment"), variables.iter().map(|(name, value)| format!("{name}=\"{}\"\n", quoted(value))).collect::<String>())
+    let quoted = |value: &std::ffi::OsString| {
+        ["\\", "\"", "$", "`"]
+            .iter()
+            .fold(value.to_string_lossy().into_owned(), |text, mark| text.replace(mark, &format!("\\{mark}")))
+    };
+    std::fs::write(
+        dir.join("environment"),
+        variables.iter().map(|(name, value)| format!("{name}=\"{}\"\n", quoted(value))).collect::<String>(),
+    )
 }
 
 pub fn detach(selector: Selector) -> Outcome {
     let cgroup = selector.resolve()?;
     let run_id: Option<String> = ask(Request::Detach { cgroup: cgroup.clone() })?;
-    output::line(format_args!("{} is no longer guarded{}", cgroup.display(), run_id.map(|id| format!("; run {id} has ended")).unwrap_or_default())).map(|()| true)
+    output::line(format_args!(
+        "{} is no longer guarded{}",
+        cgroup.display(),
+        run_id.map(|id| format!("; run {id} has ended")).unwrap_or_default()
+    ))
+    .map(|()| true)
 }
 
 pub fn reload() -> Outcome {
     let reloaded: Reloaded = ask(Request::Reload)?;
     reloaded.problems.iter().for_each(output::notice);
-    output::line(format_args!("{} in force; {} changed", plural(reloaded.contracts as u64, "contract"), plural(reloaded.changed_guards as u64, "guard")))?;
+    output::line(format_args!(
+        "{} in force; {} changed",
+        plural(reloaded.contracts as u64, "contract"),
+        plural(reloaded.changed_guards as u64, "guard")
+    ))?;
     Ok(reloaded.problems.is_empty())
 }
 
@@ -169,30 +213,59 @@ pub fn grant(Grant { destination, whom, length, justification }: Grant) -> Outco
     }
     let end = Timestamp::from_millisecond((Timestamp::now() + length).as_millisecond())?;
     let id = format!("emergency-{:06x}", fastrand::u32(..1 << 24));
-    let ticket = Ticket { id: id.clone(), expires_at: Expiry::At(end), requested_by: Some(shared::operator()), justification: Some(justification), ..Ticket::default() };
-    amend(whom, Action::Grant(Extra { destination: destination.clone(), ticket }), &format!("granted {destination} until {end:.0} as rule {id}"))
+    let ticket = Ticket {
+        id: id.clone(),
+        expires_at: Expiry::At(end),
+        requested_by: Some(shared::operator()),
+        justification: Some(justification),
+        ..Ticket::default()
+    };
+    amend(
+        whom,
+        Action::Grant(Extra { destination: destination.clone(), ticket }),
+        &format!("granted {destination} until {end:.0} as rule {id}"),
+    )
 }
 
 pub fn revoke(Revoke { whom, rule, undo }: Revoke) -> Outcome {
     let what = rule.as_ref().map_or("all traffic".into(), |rule| format!("grant {rule:?}"));
-    if undo { amend(whom, Action::Restore(rule), &format!("restored {what}")) } else { amend(whom, Action::Revoke(rule), &format!("revoked {what}")) }
+    if undo {
+        amend(whom, Action::Restore(rule), &format!("restored {what}"))
+    } else {
+        amend(whom, Action::Revoke(rule), &format!("revoked {what}"))
+    }
 }
 
 fn amend(whom: Whom, action: Action, done: &str) -> Outcome {
     let scope = whom.agent.map_or_else(|| Scope::Run(whom.run_id.unwrap_or_default()), Scope::Agent);
     let is_undo = matches!(action, Action::Restore(_));
-    let replies = control::broadcast::<Amended>(&Request::Amend(Change { scope: scope.clone(), action, by: shared::operator() }))?;
+    let replies = control::broadcast::<Amended>(&Request::Amend(Change {
+        scope: scope.clone(),
+        action,
+        by: shared::operator(),
+    }))?;
     let (mut all, mut is_whole) = (Amended::default(), true);
     for reply in replies {
         match reply {
-            Ok(Amended { runs, is_kept }) => all = Amended { runs: [all.runs, runs].concat(), is_kept: all.is_kept || is_kept },
+            Ok(Amended { runs, is_kept }) => {
+                all = Amended { runs: [all.runs, runs].concat(), is_kept: all.is_kept || is_kept }
+            }
             Err(error) => is_whole = (output::notice(error), false).1,
         }
     }
     match (all.runs.is_empty() && !all.is_kept, is_whole, scope) {
-        (false, ..) => output::line(format_args!("{done}, for {}{}", plural(all.runs.len() as u64, "run"), if all.is_kept { " and any later one" } else { "" })).map(|()| is_whole),
+        (false, ..) => output::line(format_args!(
+            "{done}, for {}{}",
+            plural(all.runs.len() as u64, "run"),
+            if all.is_kept { " and any later one" } else { "" }
+        ))
+        .map(|()| is_whole),
         (true, false, _) => Ok(false),
-        (true, true, _) if is_undo => bail!("there is no such revocation; give the same --agent, --run-id and --rule as when revoking"),
-        (true, true, Scope::Agent(name) | Scope::Run(name)) => bail!("no guard or contract that can be reached is for {name:?}; `agent-enforcer status` lists them"),
+        (true, true, _) if is_undo => {
+            bail!("there is no such revocation; give the same --agent, --run-id and --rule as when revoking")
+        }
+        (true, true, Scope::Agent(name) | Scope::Run(name)) => {
+            bail!("no guard or contract that can be reached is for {name:?}; `agent-enforcer status` lists them")
+        }
     }
 }

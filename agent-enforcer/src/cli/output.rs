@@ -47,9 +47,24 @@ pub fn notice(message: impl Display) {
 /// Rows with their columns aligned.
 pub fn table(rows: &[Vec<String>]) -> String {
     let rows: Vec<Vec<_>> = rows.iter().map(|row| row.iter().map(|cell| printable(cell)).collect()).collect();
-    let width = |column: usize| rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).filter(|&width| width <= 60).max().unwrap_or(0);
+    let width = |column: usize| {
+        rows.iter()
+            .filter_map(|row| row.get(column))
+            .map(|cell| cell.chars().count())
+            .filter(|&width| width <= 60)
+            .max()
+            .unwrap_or(0)
+    };
     let widths: Vec<_> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
-    let line = |row: &Vec<_>| row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>().trim_end().to_owned() + "\n";
+    let line = |row: &Vec<_>| {
+        row.iter()
+            .zip(&widths)
+            .map(|(cell, width)| format!("{cell:width$}  "))
+            .collect::<String>()
+            .trim_end()
+            .to_owned()
+            + "\n"
+    };
     rows.iter().map(line).collect()
 }
 
@@ -75,7 +90,9 @@ impl Meter {
 
     pub fn show(&self, done: u64, total: u64) {
         let percent = (done.saturating_mul(100) / total.max(1)).min(100);
-        if self.start.is_some_and(|start| start.elapsed().as_millis() > 300) && self.shown.swap(percent + 1, Relaxed) != percent + 1 {
+        if self.start.is_some_and(|start| start.elapsed().as_millis() > 300)
+            && self.shown.swap(percent + 1, Relaxed) != percent + 1
+        {
             let _ = write!(io::stderr(), "reading the log: {percent}%\r");
         }
     }
@@ -97,6 +114,13 @@ impl Drop for Meter {
 pub fn start_tracing(default: tracing::Level) {
     let level = std::env::var("AGENT_ENFORCER_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(default);
     let filter = tracing_subscriber::filter::Targets::new().with_target("agent_enforcer", level);
-    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false).without_time().log_internal_errors(false);
-    tracing_subscriber::util::SubscriberInitExt::init(tracing_subscriber::layer::SubscriberExt::with(tracing_subscriber::registry(), tracing_subscriber::Layer::with_filter(lines, filter)));
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .with_target(false)
+        .without_time()
+        .log_internal_errors(false);
+    tracing_subscriber::util::SubscriberInitExt::init(tracing_subscriber::layer::SubscriberExt::with(
+        tracing_subscriber::registry(),
+        tracing_subscriber::Layer::with_filter(lines, filter),
+    ));
 }

@@ -22,9 +22,16 @@ pub fn render(record: &Record, colour: bool, out: &mut Vec<u8>) {
 
 fn describe(record: &Record, out: &mut String) -> std::fmt::Result {
     match (record.event, record.phase, &record.totals) {
-        (EventKind::Run, Some(Phase::End), Some(totals)) => write!(out, "ended: {} allowed, {} denied, {} lost", totals.allowed, totals.denied, totals.lost),
+        (EventKind::Run, Some(Phase::End), Some(totals)) => {
+            write!(out, "ended: {} allowed, {} denied, {} lost", totals.allowed, totals.denied, totals.lost)
+        }
         (EventKind::Run, ..) => write!(out, "started"),
-        (EventKind::Contract, ..) => write!(out, "{:.12} with {}", record.hash.as_deref().unwrap_or_default(), plural(record.grants.as_ref().map_or(0, Vec::len) as u64, "grant")),
+        (EventKind::Contract, ..) => write!(
+            out,
+            "{:.12} with {}",
+            record.hash.as_deref().unwrap_or_default(),
+            plural(record.grants.as_ref().map_or(0, Vec::len) as u64, "grant")
+        ),
         (EventKind::Lost, ..) => write!(out, "{} went unrecorded", plural(record.attempts(), "attempt")),
         (EventKind::Drift, ..) => write!(out, "alert"),
         _ => write!(out, "{}", record.describe()),
@@ -33,10 +40,21 @@ fn describe(record: &Record, out: &mut String) -> std::fmt::Result {
     record.count.filter(|_| record.event != EventKind::Lost).iter().try_for_each(|count| write!(out, " x{count}"))?;
     record.status.iter().try_for_each(|status| write!(out, " status={status}"))?;
     record.exit_status.iter().try_for_each(|status| write!(out, " exit={status}"))?;
-    record.bytes_out.iter().try_for_each(|&bytes| write!(out, " out={} in={}", size(bytes).replace(' ', ""), size(record.bytes_in.unwrap_or(0)).replace(' ', "")))?;
+    record.bytes_out.iter().try_for_each(|&bytes| {
+        write!(out, " out={} in={}", size(bytes).replace(' ', ""), size(record.bytes_in.unwrap_or(0)).replace(' ', ""))
+    })?;
     let rule = record.rule.as_deref().filter(|&rule| rule != "default");
-    let texts = [("process", record.process.as_deref()), ("rule", rule), ("ticket", record.justification.as_deref()), ("approved_by", record.approved_by.as_deref())];
-    for (name, text) in texts.into_iter().chain([("agent", record.agent.as_deref()), ("run", record.run_id.as_deref()), ("detail", record.detail.as_deref())]) {
+    let texts = [
+        ("process", record.process.as_deref()),
+        ("rule", rule),
+        ("ticket", record.justification.as_deref()),
+        ("approved_by", record.approved_by.as_deref()),
+    ];
+    for (name, text) in texts.into_iter().chain([
+        ("agent", record.agent.as_deref()),
+        ("run", record.run_id.as_deref()),
+        ("detail", record.detail.as_deref()),
+    ]) {
         // Quoted where it could pass for further fields.
         match text {
             Some(text) if text.is_empty() || text.contains([' ', '"', '=']) => write!(out, " {name}={text:?}"),

@@ -30,7 +30,9 @@ const RESTART_TIME: Duration = Duration::from_secs(5);
 const DENIED: i32 = 3;
 
 #[derive(clap::Args)]
-#[command(after_help = "Exit status: the command's; 125 if the guard failed; 126 or 127 if the command cannot start; 3 for --fail-on-denial.")]
+#[command(
+    after_help = "Exit status: the command's; 125 if the guard failed; 126 or 127 if the command cannot start; 3 for --fail-on-denial."
+)]
 pub struct Args {
     /// The contract; without one, only --allow grants anything
     #[arg(long, value_name = "FILE")]
@@ -92,7 +94,8 @@ fn run(args: Args) -> Result<launch::Exit> {
     }
     let caller = Caller::detect(args.caller)?;
     let mut bundle = bundle(&args, caller.name())?;
-    let (contract, own_log, shared_sockets, roots) = caller.with_rights(|| read_inputs(&args, &mut bundle, &caller))??;
+    let (contract, own_log, shared_sockets, roots) =
+        caller.with_rights(|| read_inputs(&args, &mut bundle, &caller))??;
     let user = match (&args.user, &caller.user) {
         (Some(user), _) => User::find(user)?,
         (None, Some(user)) => user.clone(),
@@ -101,8 +104,24 @@ fn run(args: Args) -> Result<launch::Exit> {
             User::find("nobody")?
         }
     };
-    let hide: Vec<_> = contract.secret_files().map(Path::to_owned).chain(args.log.iter().filter(|log| !log.starts_with("/dev") && !log.starts_with("/proc")).flat_map(std::path::absolute)).collect();
-    let protect: Vec<_> = bundle.paths().filter(|path| !path.starts_with("/dev") && !path.starts_with("/proc") && !hide.iter().any(|hidden| hidden == path)).map(Path::to_owned).chain(bundle.pattern_dirs().map(Path::to_owned)).collect();
+    let hide: Vec<_> = contract
+        .secret_files()
+        .map(Path::to_owned)
+        .chain(
+            args.log
+                .iter()
+                .filter(|log| !log.starts_with("/dev") && !log.starts_with("/proc"))
+                .flat_map(std::path::absolute),
+        )
+        .collect();
+    let protect: Vec<_> = bundle
+        .paths()
+        .filter(|path| {
+            !path.starts_with("/dev") && !path.starts_with("/proc") && !hide.iter().any(|hidden| hidden == path)
+        })
+        .map(Path::to_owned)
+        .chain(bundle.pattern_dirs().map(Path::to_owned))
+        .collect();
     let unix_sockets = Some(shared_sockets.iter().map(|(_, socket)| socket.clone()).collect());
     let program = Some(program_name(&args));
     let mut launch = Launch::prepare(Plan { command: args.command, user, caller, shared_sockets, roots })?;
@@ -124,7 +143,13 @@ fn run(args: Args) -> Result<launch::Exit> {
     let own_log = own_log.map(Arc::new);
     let (backend, guarded) = Backend::raise(spec, contract, own_log.clone())?;
     let Guarded { id, run_id, certificate, has_lsm, .. } = guarded;
-    let go = Go { run_id: run_id.clone(), certificate, has_lsm, protect: [protect, guarded.protect].concat(), hide: [hide, guarded.hide].concat() };
+    let go = Go {
+        run_id: run_id.clone(),
+        certificate,
+        has_lsm,
+        protect: [protect, guarded.protect].concat(),
+        hide: [hide, guarded.hide].concat(),
+    };
     let exit = launch.run(&go);
     let summary = backend.end(id, exit.as_ref().map_or(launch::FAILED, |exit| exit.status()));
     drop((launch, backend, own_log));
@@ -137,7 +162,11 @@ fn run(args: Args) -> Result<launch::Exit> {
             false
         }
     };
-    Ok(if args.fail_on_denial && !is_clean && exit == launch::Exit::Code(0) { launch::Exit::Code(DENIED) } else { exit })
+    Ok(if args.fail_on_denial && !is_clean && exit == launch::Exit::Code(0) {
+        launch::Exit::Code(DENIED)
+    } else {
+        exit
+    })
 }
 
 fn program_name(args: &Args) -> String {
@@ -149,7 +178,10 @@ fn bundle(args: &Args, caller: &str) -> Result<Bundle> {
     let mut bundle = args.policy.as_ref().map(std::path::absolute).transpose()?.map(Bundle::file).unwrap_or_default();
     let extra = |destination: &String| {
         let (requested_by, justification) = (Some(caller.into()), Some("--allow on the command line".into()));
-        Extra { destination: destination.clone(), ticket: Ticket { id: destination.trim().into(), requested_by, justification, ..Ticket::default() } }
+        Extra {
+            destination: destination.clone(),
+            ticket: Ticket { id: destination.trim().into(), requested_by, justification, ..Ticket::default() },
+        }
     };
     (bundle.default_agent, bundle.extra) = (Some(program_name(args)), args.allow.iter().map(extra).collect());
     (bundle.audit, bundle.with_secrets) = (args.audit, true);
@@ -166,10 +198,20 @@ fn read_inputs(args: &Args, bundle: &mut Bundle, caller: &Caller) -> Result<Inpu
         ensure!(socket.metadata()?.file_type().is_socket(), "it is not a socket");
         ensure!(!socket.starts_with(control::RUN_DIR), "no workload may reach a control socket");
         let named = std::path::absolute(path)?;
-        let place = named.parent().map(Path::canonicalize).transpose()?.unwrap_or_default().join(named.file_name().unwrap_or_default());
+        let place = named
+            .parent()
+            .map(Path::canonicalize)
+            .transpose()?
+            .unwrap_or_default()
+            .join(named.file_name().unwrap_or_default());
         Ok([(place, socket.clone()), (socket.clone(), socket)])
     };
-    let mut sockets = args.share_socket.iter().map(|path| share(path).with_context(|| format!("cannot share {path:?}"))).collect::<Result<Vec<_>>>()?.concat();
+    let mut sockets = args
+        .share_socket
+        .iter()
+        .map(|path| share(path).with_context(|| format!("cannot share {path:?}")))
+        .collect::<Result<Vec<_>>>()?
+        .concat();
     sockets.sort();
     sockets.dedup();
     let variable = |name: &str| caller.environment.get(OsStr::new(name)).map(Path::new);
@@ -177,7 +219,12 @@ fn read_inputs(args: &Args, bundle: &mut Bundle, caller: &Caller) -> Result<Inpu
     let mut roots = Vec::new();
     if contract.needs_gateway() {
         let files = trust::VARIABLES.iter().filter_map(|name| crate::contract::read_text(variable(name)?).ok());
-        roots.extend(trust::host_roots().iter().cloned().chain(files.flat_map(|pem| trust::certificates(pem.as_bytes()).collect::<Vec<_>>())));
+        roots.extend(
+            trust::host_roots()
+                .iter()
+                .cloned()
+                .chain(files.flat_map(|pem| trust::certificates(pem.as_bytes()).collect::<Vec<_>>())),
+        );
     }
     Ok((contract, args.log.as_deref().map(|path| Log::open(path, None)).transpose()?, sockets, roots))
 }
@@ -194,14 +241,22 @@ impl Backend {
         let log = own_log.map_or_else(|| Log::open(DEFAULT_LOG.as_ref(), Some(Rotation::DEFAULT)).map(Arc::new), Ok)?;
         // It ends with the process, which spares the wait for its threads.
         let runtime = Box::leak(Box::new(shared::runtime()?));
-        let options = guard::Options { capacity: Capacity::ONE_RUN, log, persistence: None, max_pins: guard::DEFAULT_MAX_PINS, observer: None };
+        let options = guard::Options {
+            capacity: Capacity::ONE_RUN,
+            log,
+            persistence: None,
+            max_pins: guard::DEFAULT_MAX_PINS,
+            observer: None,
+        };
         let engine = Engine::start(options, runtime.handle().clone())?;
         let _held = engine.share_contract(&spec.bundle, contract);
         let service = Service::for_one_run(engine).map_err(|error| anyhow!(error))?;
         let guarded = service.run(spec).map_err(|error| anyhow!(error))?;
         let handler = service.clone();
         let server = Server::start(&control::own_run_socket(), move |request| handler.handle(request));
-        let _server = server.inspect_err(|error| output::notice(format_args!("`grant` and `revoke` cannot reach this run: {error}"))).ok();
+        let _server = server
+            .inspect_err(|error| output::notice(format_args!("`grant` and `revoke` cannot reach this run: {error}")))
+            .ok();
         Ok((Self::Own { service, _server }, guarded))
     }
 
@@ -213,7 +268,9 @@ impl Backend {
         let deadline = Instant::now() + RESTART_TIME;
         loop {
             match control::call(DAEMON_SOCKET.as_ref(), &request) {
-                Err(control::Error::NotRunning | control::Error::Broken(_)) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(50)),
+                Err(control::Error::NotRunning | control::Error::Broken(_)) if Instant::now() < deadline => {
+                    std::thread::sleep(Duration::from_millis(50))
+                }
                 summary => return Ok(summary?),
             }
         }

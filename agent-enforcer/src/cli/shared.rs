@@ -47,27 +47,42 @@ pub fn load(bundle: &mut Bundle) -> Result<Contract> {
         [only] if only.line.is_none() && only.path.is_empty() => bail!("{}", only.message),
         _ => eprintln!("{}\n", issues.render(super::output::has_colour(&std::io::stderr()))),
     }
-    Err(anyhow!("{} has {}", bundle.path.as_deref().unwrap_or(Path::new("the command line")).display(), crate::text::plural(issues.list.len() as u64, "error")))
+    Err(anyhow!(
+        "{} has {}",
+        bundle.path.as_deref().unwrap_or(Path::new("the command line")).display(),
+        crate::text::plural(issues.list.len() as u64, "error")
+    ))
 }
 
 pub fn resolver(text: &str) -> Result<SocketAddr, String> {
-    let address = text.parse().or_else(|_| text.trim_matches(['[', ']']).parse().map(|address: IpAddr| (address, 53).into()));
+    let address =
+        text.parse().or_else(|_| text.trim_matches(['[', ']']).parse().map(|address: IpAddr| (address, 53).into()));
     address.map_err(|_| "expected an address, with a port if it is not 53, such as 10.0.0.2 or [fd00::2]:5353".into())
 }
 
 pub fn run_id(text: &str) -> Result<String, String> {
-    if (1..=128).contains(&text.len()) && !text.contains(char::is_control) { Ok(text.into()) } else { Err("expected 1 to 128 printable bytes".into()) }
+    if (1..=128).contains(&text.len()) && !text.contains(char::is_control) {
+        Ok(text.into())
+    } else {
+        Err("expected 1 to 128 printable bytes".into())
+    }
 }
 
 /// An instant, or a length of time before now.
 pub fn past(text: &str) -> Result<Timestamp, String> {
-    let ago = values::duration(text.trim().trim_end_matches("ago").trim_start_matches('-')).ok().and_then(|length| Timestamp::now().checked_sub(length).ok());
+    let ago = values::duration(text.trim().trim_end_matches("ago").trim_start_matches('-'))
+        .ok()
+        .and_then(|length| Timestamp::now().checked_sub(length).ok());
     values::instant(text).or_else(|error| ago.ok_or(format!("{error}; or give a time before now, such as 2h or 7d")))
 }
 
 pub fn runtime() -> Result<tokio::runtime::Runtime> {
     let workers = std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 16);
-    Ok(tokio::runtime::Builder::new_multi_thread().worker_threads(workers).thread_name("worker").enable_all().build()?)
+    Ok(tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(workers)
+        .thread_name("worker")
+        .enable_all()
+        .build()?)
 }
 
 /// The person behind sudo.

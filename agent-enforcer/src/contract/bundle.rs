@@ -53,12 +53,18 @@ impl Bundle {
 
     /// These files, with the grants and the mode that `other` had from its command line.
     pub fn with_options_of(&self, other: &Self) -> Self {
-        Self { extra: other.extra.clone(), audit: other.audit, default_agent: other.default_agent.clone(), ..self.clone() }
+        Self {
+            extra: other.extra.clone(),
+            audit: other.audit,
+            default_agent: other.default_agent.clone(),
+            ..self.clone()
+        }
     }
 
     /// Whether reading the contract afresh would give the same. If it has an `include` pattern, only parsing tells.
     pub fn is_current(&self) -> bool {
-        self.listed.is_empty() && self.files.iter().all(|(path, known)| read_text(path).is_ok_and(|text| text == **known))
+        self.listed.is_empty()
+            && self.files.iter().all(|(path, known)| read_text(path).is_ok_and(|text| text == **known))
     }
 
     /// A contract whose file holds `text`. Files that it names are read from the disk.

@@ -30,7 +30,12 @@ pub fn slot(grant: &Grant, lane: Lane, meter: u32) -> Slot {
     Slot { deadline: grant.end().deadline(), rule: grant.ticket.key(), meter, lane, ..Slot::CLOSED }
 }
 
-pub fn compile(contract: &Contract, generation: u32, world: World<'_>, mut meter: impl FnMut(&Grant) -> u32) -> Compiled {
+pub fn compile(
+    contract: &Contract,
+    generation: u32,
+    world: World<'_>,
+    mut meter: impl FnMut(&Grant) -> u32,
+) -> Compiled {
     let mut compiled = Compiled::default();
     // Each granted range is a class of the port trie, chained to the range around it.
     let granted = &contract.index.grants.ranges;
@@ -38,21 +43,31 @@ pub fn compile(contract: &Contract, generation: u32, world: World<'_>, mut meter
     let class_of = |found: Option<(IpNet, _)>| found.map_or(0, |(range, _)| classes[&range]);
     for (range, tier) in granted {
         let spans = contract.overlay(&[tier], world, |_| true).into_iter();
-        let spans = spans.map(|Opening { protocol, ports, lane, grant }| Span { protocol, ports, slot: slot(grant, lane, meter(grant)) });
+        let spans = spans.map(|Opening { protocol, ports, lane, grant }| Span {
+            protocol,
+            ports,
+            slot: slot(grant, lane, meter(grant)),
+        });
         compiled.add_class(generation, classes[range], spans, class_of(contract.opening(*range, world.own).nth(1)));
         // A port that only `fetch` may use must not fall to the range around.
-        for door in tier.iter().filter(|door| contract.best([*door].into_iter(), |grant| !grant.rules().fetch_only).is_none()) {
+        for door in
+            tier.iter().filter(|door| contract.best([*door].into_iter(), |grant| !grant.rules().fetch_only).is_none())
+        {
             let slot = Slot { lane: Lane::Steer, ..Slot::CLOSED };
             compiled.add_ports(generation, classes[range], Span { protocol: protocol::TCP, ports: door.ports, slot });
         }
     }
-    let denied = || contract.deny.iter().flat_map(|entry| &entry.hosts).filter_map(|host| match host {
-        HostPattern::Range(range) => Some(*range),
-        _ => None,
-    });
+    let denied = || {
+        contract.deny.iter().flat_map(|entry| &entry.hosts).filter_map(|host| match host {
+            HostPattern::Range(range) => Some(*range),
+            _ => None,
+        })
+    };
     let zone = |range: IpNet, class: u32| match contract.denying_range(range) {
         Some(entry) => Range { rule: entry.ticket.key(), class: 0, zone: Zone::Denied },
-        None if private::block_around(range, world.own).is_some() => Range { rule: RuleKey::NONE, class, zone: Zone::Private },
+        None if private::block_around(range, world.own).is_some() => {
+            Range { rule: RuleKey::NONE, class, zone: Zone::Private }
+        }
         None => Range { rule: RuleKey::NONE, class, zone: Zone::Public },
     };
     // IPv4 has an entry of its own, so that no IPv6 range covers it.
@@ -69,7 +84,12 @@ pub fn compile(contract: &Contract, generation: u32, world: World<'_>, mut meter
             class += 1;
             let admitted = contract.listen.iter().filter(|listen| listen.from.iter().any(|from| from.contains(&range)));
             let slot = Slot { rule: RuleKey::LISTEN, lane: Lane::Raw, ..Slot::CLOSED };
-            compiled.add_class(generation, class, admitted.map(|listen| Span { protocol: protocol::TCP, ports: listen.ports, slot }), 0);
+            compiled.add_class(
+                generation,
+                class,
+                admitted.map(|listen| Span { protocol: protocol::TCP, ports: listen.ports, slot }),
+                0,
+            );
             compiled.ranges.push((range_key(generation, Side::In, range), zone(range, class)));
         }
     }
@@ -124,7 +144,10 @@ pub fn merge(address: &[Span], name: &[Span], now: Now) -> Vec<Span> {
         for span in spans() {
             let from = pieces.partition_point(|piece| piece.first < span.ports.first);
             for piece in pieces[from..].iter().take_while(|piece| piece.last <= span.ports.last) {
-                merged.entry((protocol, *piece)).and_modify(|slot| *slot = sum(*slot, span.slot, now)).or_insert(span.slot);
+                merged
+                    .entry((protocol, *piece))
+                    .and_modify(|slot| *slot = sum(*slot, span.slot, now))
+                    .or_insert(span.slot);
             }
         }
     }

@@ -16,7 +16,9 @@ use super::{
 pub enum Decision<'c> {
     Allow(&'c Grant),
     /// Ask again with the whole body, or with its length once that passes `limit`.
-    NeedsBody { limit: u64 },
+    NeedsBody {
+        limit: u64,
+    },
     Refuse(Refusal<'c>),
 }
 
@@ -65,7 +67,10 @@ impl Contract {
     pub fn decide(&self, request: &Request<'_>, world: World<'_>) -> Decision<'_> {
         let Request { target, method, .. } = *request;
         if target.scheme.is_web() && self.methods.as_ref().is_some_and(|methods| !methods.contains(method)) {
-            return Decision::Refuse(Refusal::new(Reason::MethodBlocked, format!("the contract permits {method} nowhere")));
+            return Decision::Refuse(Refusal::new(
+                Reason::MethodBlocked,
+                format!("the contract permits {method} nowhere"),
+            ));
         }
         let rules = match self.doors(target, world).and_then(|doors| self.rules_for_path(&doors, request, world)) {
             Ok(rules) => rules,
@@ -79,14 +84,18 @@ impl Contract {
             match self.under(grant, request, world) {
                 Ok(None) if allowed.is_none_or(|other| grant.outranks(other)) => allowed = Some(grant),
                 Ok(limit) => body_limit = body_limit.max(limit),
-                Err(refused) if furthest.as_ref().is_none_or(|(stage, _)| refused.0 > *stage) => furthest = Some(refused),
+                Err(refused) if furthest.as_ref().is_none_or(|(stage, _)| refused.0 > *stage) => {
+                    furthest = Some(refused)
+                }
                 Err(_) => {}
             }
         }
         match (allowed, body_limit, furthest) {
             (Some(grant), _, _) => Decision::Allow(grant),
             (None, Some(limit), _) => Decision::NeedsBody { limit },
-            (None, None, refused) => Decision::Refuse(refused.map_or_else(|| ungranted(target), |(_, refusal)| refusal)),
+            (None, None, refused) => {
+                Decision::Refuse(refused.map_or_else(|| ungranted(target), |(_, refusal)| refusal))
+            }
         }
     }
 
@@ -119,12 +128,16 @@ impl Contract {
         let is_closed = match (host.literal(), host) {
             (Some(address), _) => doors.is_empty() && private::is_private(address, world.own),
             (None, Host::Name(name)) => {
-                private::is_private_name(name) && self.best(doors.iter().copied(), |grant| !grant.private.is_empty()).is_none()
+                private::is_private_name(name)
+                    && self.best(doors.iter().copied(), |grant| !grant.private.is_empty()).is_none()
             }
             (None, Host::Address(_)) => false,
         };
         if is_closed {
-            Err(Refusal::new(Reason::PrivateAddress, format!("{host} is private, and no grant opens it on port {port}")))
+            Err(Refusal::new(
+                Reason::PrivateAddress,
+                format!("{host} is private, and no grant opens it on port {port}"),
+            ))
         } else if port == 53 {
             Err(Refusal::new(Reason::NotInAllowlist, "port 53 always leads to the guard's own resolver".into()))
         } else if doors.is_empty() {
@@ -142,7 +155,11 @@ impl Contract {
     }
 
     /// Of the grants behind `doors` that pass `test`, the one that lasts longest.
-    pub(super) fn best<'c>(&'c self, doors: impl Iterator<Item = &'c Door>, test: impl Fn(&Grant) -> bool) -> Option<&'c Grant> {
+    pub(super) fn best<'c>(
+        &'c self,
+        doors: impl Iterator<Item = &'c Door>,
+        test: impl Fn(&Grant) -> bool,
+    ) -> Option<&'c Grant> {
         let mut best: Option<&Grant> = None;
         for grant in doors.flat_map(|door| &door.rules).map(|&rule| self.grant_of(rule)).filter(|grant| test(grant)) {
             if best.is_none_or(|other| grant.outranks(other)) {
@@ -162,11 +179,18 @@ impl Contract {
     /// A grant of only GET and HEAD takes no body, unless its class says so.
     pub(super) fn only_reads(&self, scheme: Scheme, grant: &Grant) -> bool {
         let methods = grant.rules().methods.as_ref().or(self.methods.as_ref());
-        scheme.is_web() && methods.is_some_and(|methods| methods.iter().all(|method| method == Method::GET || method == Method::HEAD))
+        scheme.is_web()
+            && methods
+                .is_some_and(|methods| methods.iter().all(|method| method == Method::GET || method == Method::HEAD))
     }
 
     /// Those with the longest matching path.
-    pub(super) fn rules_for_path<'c>(&'c self, doors: &Doors<'c>, request: &Request<'_>, world: World<'_>) -> Result<SmallVec<[Rule; 4]>, Refusal<'c>> {
+    pub(super) fn rules_for_path<'c>(
+        &'c self,
+        doors: &Doors<'c>,
+        request: &Request<'_>,
+        world: World<'_>,
+    ) -> Result<SmallVec<[Rule; 4]>, Refusal<'c>> {
         if doors.iter().all(|door| door.with_path.is_empty()) {
             return Ok(doors.iter().flat_map(|door| door.rules.iter().copied()).collect());
         }
@@ -175,7 +199,9 @@ impl Contract {
         let strict_of = |rule: &Rule| path_of(rule).map_or("", |path| &path.strict);
         let loose_of = |rule: &Rule| path_of(rule).map_or("", |path| &path.loose);
         let at = |prefix| doors.iter().flat_map(move |door| equal_range(&door.rules, prefix, strict_of)).copied();
-        let rules = path::prefixes(&asked.strict).map(|prefix| at(prefix).collect::<SmallVec<_>>()).find(|rules| !rules.is_empty());
+        let rules = path::prefixes(&asked.strict)
+            .map(|prefix| at(prefix).collect::<SmallVec<_>>())
+            .find(|rules| !rules.is_empty());
         let loose = path::prefixes(&asked.loose)
             .find(|prefix| doors.iter().any(|door| !equal_range(&door.with_path, prefix, loose_of).is_empty()));
         let detail = match rules {
@@ -186,12 +212,19 @@ impl Contract {
         let grant = doors.iter().flat_map(|door| &door.rules).map(|&rule| self.grant_of(rule));
         match grant.clone().find(|grant| grant.is_live(world.now)) {
             Some(grant) => Err(Refusal::by(grant, Reason::PathBlocked, detail.into())),
-            None => Err(grant.max_by_key(|grant| grant.end()).map_or_else(|| ungranted(request.target), Refusal::ended)),
+            None => {
+                Err(grant.max_by_key(|grant| grant.end()).map_or_else(|| ungranted(request.target), Refusal::ended))
+            }
         }
     }
 
     /// Judges a request under one grant. `Ok(Some(limit))` asks for the body; an error tells how far it got.
-    fn under<'c>(&self, grant: &'c Grant, request: &Request<'_>, world: World<'_>) -> Result<Option<u64>, (u8, Refusal<'c>)> {
+    fn under<'c>(
+        &self,
+        grant: &'c Grant,
+        request: &Request<'_>,
+        world: World<'_>,
+    ) -> Result<Option<u64>, (u8, Refusal<'c>)> {
         let (rules, id, method) = (grant.rules(), &grant.ticket.id, request.method);
         let refuse = |stage, reason, detail| Err((stage, Refusal::by(grant, reason, detail)));
         if !self.admits_name(grant, &request.target.host) {
@@ -207,10 +240,23 @@ impl Contract {
             return refuse(3, Reason::MethodBlocked, format!("grant {id:?} does not permit {method}"));
         }
         // Many frameworks let a header stand in for the method, and some for the path.
-        let overrides = |names: &'static [&str]| request.headers.into_iter().flat_map(move |headers| names.iter().flat_map(|&name| headers.get_all(name)));
-        let permits = |methods: &Vec<Method>, value: &HeaderValue| methods.iter().any(|method| value.as_bytes().eq_ignore_ascii_case(method.as_str().as_bytes()));
-        if rules.methods.iter().chain(&self.methods).any(|methods| overrides(METHOD_OVERRIDES).any(|value| !permits(methods, value))) {
-            return refuse(3, Reason::MethodBlocked, format!("a header asks for a method that grant {id:?} does not permit"));
+        let overrides = |names: &'static [&str]| {
+            request.headers.into_iter().flat_map(move |headers| names.iter().flat_map(|&name| headers.get_all(name)))
+        };
+        let permits = |methods: &Vec<Method>, value: &HeaderValue| {
+            methods.iter().any(|method| value.as_bytes().eq_ignore_ascii_case(method.as_str().as_bytes()))
+        };
+        if rules
+            .methods
+            .iter()
+            .chain(&self.methods)
+            .any(|methods| overrides(METHOD_OVERRIDES).any(|value| !permits(methods, value)))
+        {
+            return refuse(
+                3,
+                Reason::MethodBlocked,
+                format!("a header asks for a method that grant {id:?} does not permit"),
+            );
         }
         if overrides(PATH_OVERRIDES).next().is_some() {
             return refuse(3, Reason::PathBlocked, "a header asks the server for another path".into());
@@ -219,13 +265,17 @@ impl Contract {
             return refuse(3, Reason::MethodBlocked, "TRACE would echo the credential".into());
         }
         if !rules.websocket && request.headers.is_some_and(|headers| headers.contains_key(http::header::UPGRADE)) {
-            return refuse(3, Reason::ProtocolBlocked, format!("grant {id:?} does not permit upgrades; see `websocket`"));
+            return refuse(
+                3,
+                Reason::ProtocolBlocked,
+                format!("grant {id:?} does not permit upgrades; see `websocket`"),
+            );
         }
         let takes_no_body = self.only_reads(request.target.scheme, grant);
         match (&rules.payload_class, request.body) {
-            (Some(class), _) => class.check(request).or_else(|why| {
-                refuse(4, Reason::PayloadBlocked, format!("{why} (payload class {:?})", class.name))
-            }),
+            (Some(class), _) => class
+                .check(request)
+                .or_else(|why| refuse(4, Reason::PayloadBlocked, format!("{why} (payload class {:?})", class.name))),
             (None, Body::Coming(None)) if takes_no_body => Ok(Some(0)),
             (None, body) if takes_no_body && body.len() != Some(0) => {
                 refuse(4, Reason::PayloadBlocked, format!("grant {id:?} only reads, so it takes no body"))

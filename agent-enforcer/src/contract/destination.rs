@@ -77,8 +77,12 @@ impl Destination {
             }
             None => (Scheme::Https, text),
         };
-        if let Some(mark) = rest.chars().find(|&c| c == '?' || c == '#' || c == ',' || c.is_whitespace() || c.is_control()) {
-            return Err(format!("{text:?} contains {mark:?}; a destination is one host, with a port and a path at most"));
+        if let Some(mark) =
+            rest.chars().find(|&c| c == '?' || c == '#' || c == ',' || c.is_whitespace() || c.is_control())
+        {
+            return Err(format!(
+                "{text:?} contains {mark:?}; a destination is one host, with a port and a path at most"
+            ));
         }
         // Outside the web schemes, and inside brackets, a slash belongs to an address range.
         let after_brackets = if rest.starts_with('[') { rest.find(']').unwrap_or(0) } else { 0 };
@@ -88,13 +92,18 @@ impl Destination {
         if authority.contains('@') {
             return Err("a destination cannot hold a user name or password; see `secret_headers`".into());
         }
-        let (host, ports) = match authority[after_brackets..].rfind(':').map(|at| authority.split_at(at + after_brackets)) {
+        let (host, ports) = match authority[after_brackets..]
+            .rfind(':')
+            .map(|at| authority.split_at(at + after_brackets))
+        {
             Some((host, _)) if !host.starts_with('[') && host.contains(':') => {
                 return Err(format!("{text:?} needs brackets around its IPv6 address, as in \"tcp://[fd00::1]:443\""));
             }
             Some((host, ports)) => (host, Ports::parse(&ports[1..])?),
             None => {
-                let port = scheme.default_port().ok_or_else(|| format!("{text:?} needs a port; add \":PORT\", or \":*\" for all"))?;
+                let port = scheme
+                    .default_port()
+                    .ok_or_else(|| format!("{text:?} needs a port; add \":PORT\", or \":*\" for all"))?;
                 (authority, Ports::one(port))
             }
         };
@@ -104,7 +113,9 @@ impl Destination {
         let hosts = HostPattern::parse(host)?;
         let digits = path.trim_start_matches('/').split(':').next().unwrap_or_default();
         if matches!(hosts[..], [HostPattern::Range(_)]) && digits.parse::<u8>().is_ok() {
-            return Err(format!("{text:?} reads as a path, not a range; write a range as \"tcp://{host}/{digits}:PORT\""));
+            return Err(format!(
+                "{text:?} reads as a path, not a range; write a range as \"tcp://{host}/{digits}:PORT\""
+            ));
         }
         let path = PathPrefix::parse(path)?.map(Box::new);
         Ok(hosts.into_iter().map(|host| Self { scheme, host, ports, path: path.clone() }).collect())

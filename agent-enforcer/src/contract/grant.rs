@@ -138,7 +138,8 @@ impl Ticket {
     /// The same for the same rule and ticket, in any process, so that events outlive a restart.
     pub fn key(&self) -> RuleKey {
         let mut hasher = siphasher::sip::SipHasher13::new();
-        for text in [Some(&self.id), self.requested_by.as_ref(), self.approved_by.as_ref(), self.justification.as_ref()] {
+        for text in [Some(&self.id), self.requested_by.as_ref(), self.approved_by.as_ref(), self.justification.as_ref()]
+        {
             hasher.write(text.map_or("", String::as_str).as_bytes());
             hasher.write_u8(0xff);
         }

@@ -25,7 +25,8 @@ impl HostName {
     pub fn from_ascii(text: &str) -> Option<Self> {
         let text = text.strip_suffix('.').unwrap_or(text);
         let is_label = |label: &[u8]| {
-            (1..=63).contains(&label.len()) && label.iter().all(|&byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_')
+            (1..=63).contains(&label.len())
+                && label.iter().all(|&byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_')
         };
         (text.len() <= 253 && text.as_bytes().split(|&byte| byte == b'.').all(is_label)).then(|| {
             let mut name = CompactString::new(text);
@@ -40,7 +41,9 @@ impl HostName {
 
     /// The name itself, then each parent.
     pub fn suffixes(&self) -> impl Iterator<Item = &str> {
-        std::iter::successors(Some(self.as_str()), |name| name.bytes().position(|byte| byte == b'.').map(|dot| &name[dot + 1..]))
+        std::iter::successors(Some(self.as_str()), |name| {
+            name.bytes().position(|byte| byte == b'.').map(|dot| &name[dot + 1..])
+        })
     }
 
     pub fn is_within(&self, parent: &str) -> bool {
@@ -152,14 +155,18 @@ impl HostPattern {
         }
         let (is_wildcard, name) = bare.strip_prefix("*.").map_or((false, bare), |parent| (true, parent));
         if name.contains('*') {
-            return Err(format!("{text:?} has a misplaced `*`; a wildcard is a whole first label, as in \"*.example.com\""));
+            return Err(format!(
+                "{text:?} has a misplaced `*`; a wildcard is a whole first label, as in \"*.example.com\""
+            ));
         }
         if let Some(parent) = name.strip_prefix('.') {
             return Err(format!("{text:?} starts with a dot; for a name and all below it write \"*.{parent}\""));
         }
         let name = HostName::parse(name)?;
         if !matches!(url::Host::parse(name.as_str()), Ok(url::Host::Domain(_))) {
-            return Err(format!("{text:?} looks like an address; write one as four decimal numbers, as in \"10.20.0.5\""));
+            return Err(format!(
+                "{text:?} looks like an address; write one as four decimal numbers, as in \"10.20.0.5\""
+            ));
         }
         Ok(if name.is_localhost() {
             [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()].map(|ip| Self::Range(ip.into())).into()
@@ -214,13 +221,19 @@ impl fmt::Display for HostPattern {
 pub fn parse_range(text: &str) -> Result<IpNet, String> {
     let range = match text.parse::<IpAddr>() {
         Ok(address) => IpNet::from(address),
-        Err(_) => text.parse().map_err(|_| format!("{text:?} is not an address or a range such as \"10.20.0.0/16\""))?,
+        Err(_) => {
+            text.parse().map_err(|_| format!("{text:?} is not an address or a range such as \"10.20.0.0/16\""))?
+        }
     };
     if range != range.trunc() {
         let (whole, one) = (range.trunc(), range.addr());
-        return Err(format!("{text:?} has bits set past its prefix; write \"{whole}\" for the range or \"{one}\" for the address"));
+        return Err(format!(
+            "{text:?} has bits set past its prefix; write \"{whole}\" for the range or \"{one}\" for the address"
+        ));
     }
-    let (IpNet::V6(v6), IpAddr::V4(inner)) = (range, Addr::from(range.addr()).judged().into()) else { return Ok(range) };
+    let (IpNet::V6(v6), IpAddr::V4(inner)) = (range, Addr::from(range.addr()).judged().into()) else {
+        return Ok(range);
+    };
     let wrapper_bits = if v6.addr().segments()[0] == 0x2002 { 16 } else { 96 };
     let inner = v6.prefix_len().checked_sub(wrapper_bits).and_then(|bits| Ipv4Net::new(inner, bits.min(32)).ok());
     Ok(inner.map_or(range, IpNet::V4))

@@ -100,7 +100,8 @@ impl Issues {
         let renderer = if colour { Renderer::styled() } else { Renderer::plain() };
         let mut ordered: Vec<_> = self.list.iter().collect();
         ordered.sort_by_key(|issue| issue.severity != Severity::Error);
-        let mut parts: Vec<_> = ordered.iter().take(MAX_SHOWN).map(|issue| renderer.render(&[self.group(issue)])).collect();
+        let mut parts: Vec<_> =
+            ordered.iter().take(MAX_SHOWN).map(|issue| renderer.render(&[self.group(issue)])).collect();
         if self.list.len() > MAX_SHOWN {
             parts.push(format!("... and {} more", self.list.len() - MAX_SHOWN));
         }
@@ -109,7 +110,8 @@ impl Issues {
 
     fn group(&self, issue: &Issue) -> Group<'_> {
         let level = if issue.severity == Severity::Error { Level::ERROR } else { Level::WARNING };
-        let title = if issue.path.is_empty() { issue.message.clone() } else { format!("{}: {}", issue.path, issue.message) };
+        let title =
+            if issue.path.is_empty() { issue.message.clone() } else { format!("{}: {}", issue.path, issue.message) };
         let kinds = [AnnotationKind::Primary, AnnotationKind::Context];
         let snippets = issue.spans.iter().zip(kinds).map(|((file, span), kind)| {
             let File { name, text, .. } = &self.files[*file];

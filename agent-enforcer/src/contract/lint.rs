@@ -34,7 +34,8 @@ pub(super) fn check(contract: &Contract, now: Timestamp, strict: bool, issues: &
         if let (Some(own), Some(all)) = (&grant.rules().methods, &contract.methods)
             && let Some(method) = own.iter().find(|method| !all.contains(method))
         {
-            issues.warn(&grant.place, format!("{method} can never pass, because the contract's `methods` leaves it out"));
+            issues
+                .warn(&grant.place, format!("{method} can never pass, because the contract's `methods` leaves it out"));
         }
     }
 }
@@ -62,34 +63,58 @@ fn unreachable(contract: &Contract, grant: &Grant, destination: &Destination, is
             "narrow that entry or remove this grant"
         };
         let (here, there) = (issues.cite(&grant.place), issues.cite(&entry.place));
-        let message = format!("{destination} ({here}) can never match, because deny {:?} ({there}) beats every grant; {fix}", entry.ticket.id);
+        let message = format!(
+            "{destination} ({here}) can never match, because deny {:?} ({there}) beats every grant; {fix}",
+            entry.ticket.id
+        );
         issues.add(Severity::Warning, &grant.place, Some(&entry.place), message);
     }
     if grant.private.is_empty() && destination.host.name().is_some_and(private::is_private_name) {
-        let message = format!("{destination} can never match, because the name is private; add the ranges that it resolves into, as in private = [\"10.0.0.0/8\"]");
+        let message = format!(
+            "{destination} can never match, because the name is private; add the ranges that it resolves into, as in private = [\"10.0.0.0/8\"]"
+        );
         issues.warn(&grant.place, message);
     }
     if destination.ports == Ports::one(53) {
-        issues.error(&grant.place, format!("{destination} can never match: port 53 always leads to the guard's resolver; grant the names instead"));
+        issues.error(
+            &grant.place,
+            format!(
+                "{destination} can never match: port 53 always leads to the guard's resolver; grant the names instead"
+            ),
+        );
     }
     if let HostPattern::Range(range) = destination.host
         && contract.index.grants.around(range).nth(MAX_NESTING).is_some()
     {
-        issues.error(&grant.place, format!("{destination} lies inside {MAX_NESTING} other granted ranges, which is past the limit; merge some"));
+        issues.error(
+            &grant.place,
+            format!(
+                "{destination} lies inside {MAX_NESTING} other granted ranges, which is past the limit; merge some"
+            ),
+        );
     }
 }
 
 fn too_wide(contract: &Contract, grant: &Grant, destination: &Destination, issues: &mut Issues) {
-    let is_public_suffix = |name: &str| psl::suffix(name.as_bytes()).is_some_and(|suffix| suffix.is_known() && suffix == name);
+    let is_public_suffix =
+        |name: &str| psl::suffix(name.as_bytes()).is_some_and(|suffix| suffix.is_known() && suffix == name);
     match &destination.host {
-        HostPattern::Any => issues.warn(&grant.place, format!("{destination} lets data reach anyone, in a request or in a name; list the hosts if you can")),
+        HostPattern::Any => issues.warn(
+            &grant.place,
+            format!("{destination} lets data reach anyone, in a request or in a name; list the hosts if you can"),
+        ),
         HostPattern::Below(name) if is_public_suffix(name.as_str()) => {
-            issues.warn(&grant.place, format!("anyone can own a name under {name}, so {destination} lets data reach anyone; name the hosts"));
+            issues.warn(
+                &grant.place,
+                format!("anyone can own a name under {name}, so {destination} lets data reach anyone; name the hosts"),
+            );
         }
         HostPattern::Exact(name) | HostPattern::Below(name) => {
             let is_doh = |host: &&&str| {
                 let below = host.strip_suffix(name.as_str());
-                below.is_some_and(|below| below.is_empty() || (below.ends_with('.') && matches!(destination.host, HostPattern::Below(_))))
+                below.is_some_and(|below| {
+                    below.is_empty() || (below.ends_with('.') && matches!(destination.host, HostPattern::Below(_)))
+                })
             };
             if let Some(host) = DOH_HOSTS.iter().find(is_doh) {
                 issues.warn(&grant.place, format!("{host} serves DNS over HTTPS, which carries data in any name past the resolver; remove or deny it"));
@@ -97,8 +122,16 @@ fn too_wide(contract: &Contract, grant: &Grant, destination: &Destination, issue
         }
         HostPattern::Range(_) => {}
     }
-    if destination.scheme == Scheme::Tcp && contract.methods.is_some() && [80, 443].into_iter().any(|port| destination.ports.contains(port)) {
-        issues.warn(&grant.place, format!("{destination} carries any bytes, so the contract's `methods` do not bind it; use https:// or http://"));
+    if destination.scheme == Scheme::Tcp
+        && contract.methods.is_some()
+        && [80, 443].into_iter().any(|port| destination.ports.contains(port))
+    {
+        issues.warn(
+            &grant.place,
+            format!(
+                "{destination} carries any bytes, so the contract's `methods` do not bind it; use https:// or http://"
+            ),
+        );
     }
 }
 
@@ -111,7 +144,8 @@ fn bypassed(contract: &Contract, grant: &Grant, destination: &Destination, issue
     if let Some(&rule) = raw.and_then(|door| door.rules.first()) {
         let (other, wide) = (contract.grant_of(rule), rule.destination(&contract.grants));
         let there = issues.cite(&grant.place);
-        let message = format!("{wide} would bypass the inspection of {destination} ({there}); narrow its host or ports");
+        let message =
+            format!("{wide} would bypass the inspection of {destination} ({there}); narrow its host or ports");
         issues.add(Severity::Error, &other.place, Some(&grant.place), message);
     }
 }

@@ -147,9 +147,9 @@ impl Contract {
 
     /// Whether `expected_denials` names this host. A DNS query has no port.
     pub fn expects_denial(&self, host: &Host, port: Option<u16>) -> bool {
-        self.expected_denials.iter().any(|expected| {
-            expected.host.matches(host) && port.is_none_or(|port| expected.ports.contains(port))
-        })
+        self.expected_denials
+            .iter()
+            .any(|expected| expected.host.matches(host) && port.is_none_or(|port| expected.ports.contains(port)))
     }
 
     /// The first instant after `now` at which a grant ends.

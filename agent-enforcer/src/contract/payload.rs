@@ -41,7 +41,9 @@ pub struct MediaTypes(pub Vec<String>);
 
 impl MediaTypes {
     pub fn parse_one(text: &str) -> Result<String, String> {
-        let is_token = |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"*.+-_".contains(&byte));
+        let is_token = |part: &str| {
+            !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"*.+-_".contains(&byte))
+        };
         match text.trim().split_once('/') {
             Some((kind, subtype)) if is_token(kind) && is_token(subtype) => Ok(text.trim().to_ascii_lowercase()),
             _ => Err(format!("{text:?} is not a media type such as \"application/json\" or \"text/*\"")),
@@ -124,16 +126,25 @@ impl PayloadClass {
         for (name, value) in headers {
             self.search("a header", name.as_str().as_bytes())?;
             self.search("a header", value.as_bytes())?;
-            let may_be_long = [header::AUTHORIZATION, header::COOKIE, header::USER_AGENT, header::ACCEPT, header::HOST].contains(name);
+            let may_be_long = [header::AUTHORIZATION, header::COOKIE, header::USER_AGENT, header::ACCEPT, header::HOST]
+                .contains(name);
             if self.max_body_bytes == Some(0) && !may_be_long {
                 within("a header", value.len() as u64, Some(128))?;
             }
         }
         let types = || headers.get_all(header::CONTENT_TYPE).iter();
-        if has_body && self.content_types.as_ref().is_some_and(|allowed| types().count() != 1 || !types().all(|kind| allowed.admit(kind.as_bytes()))) {
+        if has_body
+            && self
+                .content_types
+                .as_ref()
+                .is_some_and(|allowed| types().count() != 1 || !types().all(|kind| allowed.admit(kind.as_bytes())))
+        {
             return Err("the body's type is not one of `content_types`".into());
         }
-        if has_body && self.reads_body() && headers.get_all(header::CONTENT_ENCODING).iter().any(|coding| coding != "identity") {
+        if has_body
+            && self.reads_body()
+            && headers.get_all(header::CONTENT_ENCODING).iter().any(|coding| coding != "identity")
+        {
             return Err("a compressed body cannot be checked".into());
         }
         Ok(())
@@ -150,7 +161,9 @@ impl PayloadClass {
         match (walked, &self.schema) {
             (Err(error), _) if error.is_data() => Err(error.to_string()),
             (Err(error), Some(_)) => Err(format!("the body is not JSON: {error}")),
-            (Err(error), None) if error.to_string().starts_with("recursion limit") => Err("the body nests too deeply to check".into()),
+            (Err(error), None) if error.to_string().starts_with("recursion limit") => {
+                Err("the body nests too deeply to check".into())
+            }
             (_, None) => Ok(()),
             (Ok(()), Some((_, schema))) => {
                 let value = serde_json::from_slice(body).map_err(|error| error.to_string())?;

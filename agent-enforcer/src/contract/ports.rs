@@ -49,7 +49,8 @@ impl Ports {
     /// Cuts the ports that `ranges` cover at every edge, so that each piece lies wholly inside or
     /// outside each range. Pieces in the gaps are included.
     pub fn pieces(ranges: impl Iterator<Item = Self>) -> Vec<Self> {
-        let mut edges: Vec<u32> = ranges.flat_map(|range| [u32::from(range.first), u32::from(range.last) + 1]).collect();
+        let mut edges: Vec<u32> =
+            ranges.flat_map(|range| [u32::from(range.first), u32::from(range.last) + 1]).collect();
         edges.sort_unstable();
         edges.dedup();
         edges.windows(2).map(|pair| Self { first: pair[0] as u16, last: (pair[1] - 1) as u16 }).collect()

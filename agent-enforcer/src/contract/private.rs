@@ -86,7 +86,11 @@ pub fn is_metadata(address: IpAddr) -> bool {
 
 /// Whether a grant's `private` key lets a name resolve to `address`.
 pub fn key_opens(ranges: &[IpNet], address: IpAddr) -> bool {
-    if is_metadata(address) { ranges.contains(&address.into()) } else { ranges.iter().any(|range| range.contains(&address)) }
+    if is_metadata(address) {
+        ranges.contains(&address.into())
+    } else {
+        ranges.iter().any(|range| range.contains(&address))
+    }
 }
 
 pub fn is_private_name(name: &HostName) -> bool {

@@ -33,7 +33,15 @@ pub struct Request<'a> {
 impl<'a> Request<'a> {
     /// A request without headers or a body.
     pub fn new(target: &'a Target, url: &'a Url, method: &'a Method) -> Self {
-        Self { target, method, path: url.path(), query: url.query(), headers: None, body: Body::Whole(&[]), via_fetch: false }
+        Self {
+            target,
+            method,
+            path: url.path(),
+            query: url.query(),
+            headers: None,
+            body: Body::Whole(&[]),
+            via_fetch: false,
+        }
     }
 }
 

@@ -30,12 +30,17 @@ impl Contract {
         self.refuse_denied(&Host::Name(name.clone()))?;
         let is_private = private::is_private_name(name);
         let openings = self.openings_where(name, world, |grant| !is_private || !grant.private.is_empty());
-        match openings.iter().map(|opening| opening.grant).reduce(|best, next| if next.outranks(best) { next } else { best }) {
+        match openings
+            .iter()
+            .map(|opening| opening.grant)
+            .reduce(|best, next| if next.outranks(best) { next } else { best })
+        {
             Some(grant) if grant.is_live(world.now) => Ok(grant),
             Some(grant) => Err(Refusal::ended(grant)),
-            None if is_private => {
-                Err(Refusal::new(Reason::PrivateAddress, format!("{name} is a private name; its grant needs the `private` key")))
-            }
+            None if is_private => Err(Refusal::new(
+                Reason::PrivateAddress,
+                format!("{name} is a private name; its grant needs the `private` key"),
+            )),
             None => Err(Refusal::new(Reason::NotInAllowlist, format!("no grant covers {name}"))),
         }
     }
@@ -52,17 +57,35 @@ impl Contract {
         self.refuse_denied(&Host::Address(address))?;
         let (is_private, is_private_name) = (private::is_private(address, world.own), private::is_private_name(name));
         let openings = self.openings_where(name, world, |grant| {
-            if is_private { private::key_opens(&grant.private, judged(address)) } else { !is_private_name || !grant.private.is_empty() }
+            if is_private {
+                private::key_opens(&grant.private, judged(address))
+            } else {
+                !is_private_name || !grant.private.is_empty()
+            }
         });
-        if is_private && openings.is_empty() { Err(private_answer(&Host::Name(name.clone()), address)) } else { Ok(openings) }
+        if is_private && openings.is_empty() {
+            Err(private_answer(&Host::Name(name.clone()), address))
+        } else {
+            Ok(openings)
+        }
     }
 
     /// Whether a request that `grant` allowed to `host` may be sent to `address`. Without a grant,
     /// as in audit mode, only public addresses pass.
-    pub fn may_dial<'c>(&'c self, grant: Option<&Grant>, host: &Host, address: IpAddr, world: World<'_>) -> Result<(), Refusal<'c>> {
+    pub fn may_dial<'c>(
+        &'c self,
+        grant: Option<&Grant>,
+        host: &Host,
+        address: IpAddr,
+        world: World<'_>,
+    ) -> Result<(), Refusal<'c>> {
         self.refuse_denied(&Host::Address(address))?;
         let is_opened = |grant: &Grant| host.literal().is_some() || private::key_opens(&grant.private, judged(address));
-        if !private::is_private(address, world.own) || grant.is_some_and(is_opened) { Ok(()) } else { Err(private_answer(host, address)) }
+        if !private::is_private(address, world.own) || grant.is_some_and(is_opened) {
+            Ok(())
+        } else {
+            Err(private_answer(host, address))
+        }
     }
 
     fn openings_where(&self, name: &HostName, world: World<'_>, test: impl Fn(&Grant) -> bool) -> Openings<'_> {
@@ -71,7 +94,12 @@ impl Contract {
     }
 
     /// Lays `tiers`, most specific first, over the ports.
-    pub(super) fn overlay<'c>(&'c self, tiers: &[&'c Tier], world: World<'_>, test: impl Fn(&Grant) -> bool) -> Openings<'c> {
+    pub(super) fn overlay<'c>(
+        &'c self,
+        tiers: &[&'c Tier],
+        world: World<'_>,
+        test: impl Fn(&Grant) -> bool,
+    ) -> Openings<'c> {
         let usable = |grant: &Grant| !grant.rules().fetch_only && test(grant);
         if let [tier] = tiers
             && let [door] = &tier[..]
@@ -88,19 +116,29 @@ impl Contract {
                 open.extend(std::iter::from_fn(|| waiting.pop_if(|(_, door)| door.ports.first <= piece.first)));
                 open.retain(|(_, door)| door.ports.last >= piece.first);
                 let first = open.iter().map(|&(rank, _)| rank).min();
-                let deciding: Vec<_> = open.iter().filter(|&&(rank, _)| Some(rank) == first).map(|&(_, door)| door).collect();
+                let deciding: Vec<_> =
+                    open.iter().filter(|&&(rank, _)| Some(rank) == first).map(|&(_, door)| door).collect();
                 openings.extend(self.through(&deciding, protocol, piece, world, &usable));
             }
         }
         openings
     }
 
-    fn through<'c>(&'c self, doors: &[&'c Door], protocol: u8, ports: Ports, world: World<'_>, usable: &impl Fn(&Grant) -> bool) -> Option<Opening<'c>> {
+    fn through<'c>(
+        &'c self,
+        doors: &[&'c Door],
+        protocol: u8,
+        ports: Ports,
+        world: World<'_>,
+        usable: &impl Fn(&Grant) -> bool,
+    ) -> Option<Opening<'c>> {
         let raw = self.best(doors.iter().copied().filter(|door| !door.scheme.is_web()), usable);
         let web = self.best(doors.iter().copied().filter(|door| door.scheme.is_web()), usable);
         let is_inspected = doors.iter().any(|door| {
             // An expired grant for a path still restricts its equals; one for plain HTTP restricts nothing.
-            door.inspected && (door.scheme == Scheme::Https || self.best([*door].into_iter(), |grant| grant.is_live(world.now)).is_some())
+            door.inspected
+                && (door.scheme == Scheme::Https
+                    || self.best([*door].into_iter(), |grant| grant.is_live(world.now)).is_some())
         });
         let (lane, grant) = match (raw, web) {
             (Some(raw), web) if raw.is_live(world.now) || web.is_none() => (Lane::Raw, raw),
@@ -112,5 +150,8 @@ impl Contract {
 
 fn private_answer(host: &Host, address: IpAddr) -> Refusal<'static> {
     let inner = judged(address);
-    Refusal::new(Reason::PrivateAddress, format!("{host} resolves to the private address {inner}; a grant opens it with private = [\"{inner}\"]"))
+    Refusal::new(
+        Reason::PrivateAddress,
+        format!("{host} resolves to the private address {inner}; a grant opens it with private = [\"{inner}\"]"),
+    )
 }

@@ -20,7 +20,15 @@ impl Contract {
 
     /// The grants that decide on `path` of `target`, ended ones too.
     pub fn ways(&self, target: &Target, path: &str, world: World<'_>) -> Vec<(&Destination, &Grant)> {
-        let request = Request { target, method: &Method::GET, path, query: None, headers: None, body: Body::Judged, via_fetch: true };
+        let request = Request {
+            target,
+            method: &Method::GET,
+            path,
+            query: None,
+            headers: None,
+            body: Body::Judged,
+            via_fetch: true,
+        };
         let rules = self.doors(target, world).and_then(|doors| self.rules_for_path(&doors, &request, world));
         let ways = rules.into_iter().flatten().map(|rule| (rule.destination(&self.grants), self.grant_of(rule)));
         ways.filter(|(_, grant)| self.admits_name(grant, &target.host)).collect()

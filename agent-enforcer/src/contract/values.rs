@@ -23,13 +23,16 @@ pub fn instant(text: &str) -> Result<Timestamp, String> {
     }
     // Only spellings in which day and month cannot be confused.
     let formats = ["%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d %B %Y", "%d %b %Y", "%d-%b-%Y", "%B %d, %Y", "%b %d, %Y"];
-    let date = formats.iter().filter_map(|format| civil::Date::strptime(format, text).ok()).find(|date| date.year() >= 1000);
+    let date =
+        formats.iter().filter_map(|format| civil::Date::strptime(format, text).ok()).find(|date| date.year() >= 1000);
     if let Some(date) = date {
         // The last days of 9999 lie past the library's range of instants.
         return Ok(Offset::UTC.to_timestamp(date.into()).unwrap_or(Timestamp::MAX));
     }
     match upper.parse::<civil::DateTime>() {
-        Ok(local) if text.contains(':') => Err(format!("{text:?} has no offset, so it could be any of 26 hours; write {local}Z for UTC")),
+        Ok(local) if text.contains(':') => {
+            Err(format!("{text:?} has no offset, so it could be any of 26 hours; write {local}Z for UTC"))
+        }
         _ => Err(format!("{text:?} is not a date; write the year first, as in 2031-09-30 or 2031-09-30T12:00:00Z")),
     }
 }
@@ -39,11 +42,16 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()).ok())
         .and_then(|signed| Duration::try_from(signed).ok())
         .filter(|duration| !duration.is_zero() && duration.as_secs() < 100 * 366 * 86_400)
-        .ok_or_else(|| format!("{text:?} is not a length of time such as \"500ms\", \"30s\", \"15m\", \"1h\" or \"7d\""))
+        .ok_or_else(|| {
+            format!("{text:?} is not a length of time such as \"500ms\", \"30s\", \"15m\", \"1h\" or \"7d\"")
+        })
 }
 
 pub fn size(text: &str) -> Result<u64, String> {
-    text.trim().parse::<bytesize::ByteSize>().map(|size| size.0).map_err(|_| format!("{text:?} is not a size such as \"512KiB\" or \"50MB\""))
+    text.trim()
+        .parse::<bytesize::ByteSize>()
+        .map(|size| size.0)
+        .map_err(|_| format!("{text:?} is not a size such as \"512KiB\" or \"50MB\""))
 }
 
 pub fn count(text: &str) -> Result<u64, String> {

@@ -15,7 +15,8 @@ use std::{
 };
 
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, UCred, sockopt,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, UCred,
+    sockopt,
 };
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -35,7 +36,9 @@ const REPLY_TIME: Duration = Duration::from_secs(120);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("the daemon is not running; start it with `systemctl start agent-enforcer`, or `agent-enforcer daemon --policies DIR`")]
+    #[error(
+        "the daemon is not running; start it with `systemctl start agent-enforcer`, or `agent-enforcer daemon --policies DIR`"
+    )]
     NotRunning,
     #[error("only the host's root may control agent-enforcer; use sudo")]
     NotRoot,
@@ -63,11 +66,16 @@ pub fn call<T: DeserializeOwned>(socket: &Path, request: &Request) -> Result<T, 
 /// server's own process id as its credentials, which the kernel allows only with `CAP_SYS_ADMIN`
 /// over the server's PID namespace.
 fn prove_root(stream: &UnixStream) -> Result<(), Error> {
-    let server = nix::sys::socket::getsockopt(stream, nix::sys::socket::sockopt::PeerCredentials).map_err(io::Error::from)?;
+    let server =
+        nix::sys::socket::getsockopt(stream, nix::sys::socket::sockopt::PeerCredentials).map_err(io::Error::from)?;
     let pid = rustix::process::Pid::from_raw(server.pid()).ok_or(Error::NotRoot)?;
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmCredentials(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmCredentials(UCred { pid, uid: rustix::process::geteuid(), gid: rustix::process::getegid() }));
+    control.push(SendAncillaryMessage::ScmCredentials(UCred {
+        pid,
+        uid: rustix::process::geteuid(),
+        gid: rustix::process::getegid(),
+    }));
     match rustix::net::sendmsg(stream, &[IoSlice::new(b"\n")], &mut control, SendFlags::NOSIGNAL) {
         Err(rustix::io::Errno::PERM) => Err(Error::NotRoot),
         sent => sent.map(drop).map_err(|error| Error::Broken(error.into())),
@@ -79,7 +87,11 @@ fn is_root(stream: &UnixStream) -> io::Result<bool> {
     let mut control = RecvAncillaryBuffer::new(&mut space);
     // Checked first: a peer in a PID namespace that we cannot see would arrive as process 0.
     let peer = nix::sys::socket::getsockopt(stream, nix::sys::socket::sockopt::PeerCredentials)?;
-    if peer.pid() == 0 || peer.uid() != 0 || rustix::net::recvmsg(stream, &mut [io::IoSliceMut::new(&mut [0])], &mut control, RecvFlags::empty())?.bytes == 0 {
+    if peer.pid() == 0
+        || peer.uid() != 0
+        || rustix::net::recvmsg(stream, &mut [io::IoSliceMut::new(&mut [0])], &mut control, RecvFlags::empty())?.bytes
+            == 0
+    {
         return Ok(false);
     }
     Ok(control.drain().any(|message| matches!(message, RecvAncillaryMessage::ScmCredentials(claim) if claim.pid == rustix::process::getpid())))
@@ -101,7 +113,10 @@ pub struct Server {
 
 impl Server {
     /// Serves each request on a thread of its own.
-    pub fn start(path: &Path, handle: impl Fn(Request) -> Result<serde_json::Value, String> + Send + Sync + 'static) -> io::Result<Self> {
+    pub fn start(
+        path: &Path,
+        handle: impl Fn(Request) -> Result<serde_json::Value, String> + Send + Sync + 'static,
+    ) -> io::Result<Self> {
         private_dir(path.parent().unwrap_or(Path::new(RUN_DIR)))?;
         // The caller holds the daemon's lock, or the name has its own process id.
         let _ = fs::remove_file(path);
@@ -112,7 +127,8 @@ impl Server {
         std::thread::Builder::new().name("control".into()).spawn(move || {
             for stream in listener.incoming() {
                 let handle = handle.clone();
-                let started = stream.and_then(|stream| std::thread::Builder::new().spawn(move || answer(&stream, &*handle)));
+                let started =
+                    stream.and_then(|stream| std::thread::Builder::new().spawn(move || answer(&stream, &*handle)));
                 if let Err(error) = started {
                     tracing::warn!("cannot take a control connection: {error}");
                     std::thread::sleep(Duration::from_millis(100));
@@ -136,7 +152,11 @@ fn answer<T: Serialize>(mut stream: &UnixStream, handle: &impl Fn(Request) -> Re
     // The kernel wants the option on the connection too; the listener's covers what is sent before `accept`.
     sockopt::set_socket_passcred(stream, true)?;
     let reply = if is_root(stream)? {
-        read_message(stream).map_err(|error| format!("the daemon cannot read the request ({error}); if it is older than this command, restart it")).and_then(handle)
+        read_message(stream)
+            .map_err(|error| {
+                format!("the daemon cannot read the request ({error}); if it is older than this command, restart it")
+            })
+            .and_then(handle)
     } else {
         Err(Error::NotRoot.to_string())
     };
@@ -161,10 +181,13 @@ pub fn broadcast<T: DeserializeOwned>(request: &Request) -> Result<Vec<Result<T,
     let sockets: Vec<_> = [PathBuf::from(DAEMON_SOCKET)].into_iter().chain(runs).collect();
     // Side by side, so that one stopped process delays no other's revocation.
     Ok(std::thread::scope(|scope| {
-        let calls: Vec<_> = sockets.iter().map(|socket| scope.spawn(move || call::<serde_json::Value>(socket, request))).collect();
+        let calls: Vec<_> =
+            sockets.iter().map(|socket| scope.spawn(move || call::<serde_json::Value>(socket, request))).collect();
         let replies = calls.into_iter().zip(&sockets).filter_map(|(call, socket)| match call.join().ok()? {
             Err(Error::NotRunning) => socket.starts_with(RUNS_DIR).then(|| fs::remove_file(socket)).and(None),
-            reply => Some(reply.and_then(|value| serde_json::from_value(value).map_err(|error| Error::Broken(error.into())))),
+            reply => {
+                Some(reply.and_then(|value| serde_json::from_value(value).map_err(|error| Error::Broken(error.into()))))
+            }
         });
         replies.collect()
     }))

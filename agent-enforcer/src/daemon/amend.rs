@@ -27,7 +27,9 @@ impl Ledger {
         match load_json(&path()) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Self { changes: Vec::new(), is_stored }),
             // To go on without it would undo every revocation.
-            loaded => loaded.map(|changes| Self { changes, is_stored }).map_err(|error| format!("cannot read {}: {error}", path().display())),
+            loaded => loaded
+                .map(|changes| Self { changes, is_stored })
+                .map_err(|error| format!("cannot read {}: {error}", path().display())),
         }
     }
 
@@ -48,17 +50,36 @@ impl Ledger {
     fn enter(&mut self, change: &Change) -> bool {
         let count = self.changes.len();
         match &change.action {
-            Action::Restore(rule) => self.changes.retain(|old| (&old.scope, &old.action) != (&change.scope, &Action::Revoke(rule.clone()))),
+            Action::Restore(rule) => {
+                self.changes.retain(|old| (&old.scope, &old.action) != (&change.scope, &Action::Revoke(rule.clone())))
+            }
             // A revoked emergency grant goes altogether, or it would keep its host from the contract's wider grants.
-            Action::Revoke(Some(rule)) if self.changes.extract_if(.., |old| old.scope == change.scope && matches!(&old.action, Action::Grant(extra) if extra.ticket.id == *rule)).count() > 0 => {}
+            Action::Revoke(Some(rule))
+                if self
+                    .changes
+                    .extract_if(.., |old| {
+                        old.scope == change.scope
+                            && matches!(&old.action, Action::Grant(extra) if extra.ticket.id == *rule)
+                    })
+                    .count()
+                    > 0 => {}
             _ => self.changes.push(change.clone()),
         }
         self.changes.len() != count
     }
 
     fn store(&self) -> Result<()> {
-        let stored = if self.is_stored { private_dir(STATE_DIR.as_ref()).and_then(|()| save_json(&path(), &self.changes)) } else { Ok(()) };
-        stored.map_err(|error| format!("the change is in force, but will not outlast a restart: cannot write {}: {error}", path().display()))
+        let stored = if self.is_stored {
+            private_dir(STATE_DIR.as_ref()).and_then(|()| save_json(&path(), &self.changes))
+        } else {
+            Ok(())
+        };
+        stored.map_err(|error| {
+            format!(
+                "the change is in force, but will not outlast a restart: cannot write {}: {error}",
+                path().display()
+            )
+        })
     }
 }
 
@@ -81,10 +102,13 @@ impl Service {
         let mut guards = self.engine.guards();
         guards.retain(|guard| change.scope.covers(guard.agent(), guard.run_id()));
         let in_folder = match &change.scope {
-            Scope::Agent(agent) => state.folder.as_ref().and_then(|folder| folder.get(agent).ok()).map(|entry| entry.contract.clone()),
+            Scope::Agent(agent) => {
+                state.folder.as_ref().and_then(|folder| folder.get(agent).ok()).map(|entry| entry.contract.clone())
+            }
             Scope::Run(_) => None,
         };
-        let contracts: Vec<_> = guards.iter().map(|guard| guard.account.policy().contract.clone()).chain(in_folder).collect();
+        let contracts: Vec<_> =
+            guards.iter().map(|guard| guard.account.policy().contract.clone()).chain(in_folder).collect();
         let is_restore = matches!(change.action, Action::Restore(_));
         if contracts.is_empty() && !is_restore {
             return Ok(Amended::default());
@@ -97,13 +121,28 @@ impl Service {
             Action::Grant(extra) => {
                 contracts.iter().try_for_each(|contract| may_grant(contract, &extra.destination))?;
                 // A grant that makes a contract invalid, such as one that bypasses inspection, must fail for all or none.
-                let bundles = guards.iter().map(|guard| guard.bundle()).chain(state.folder.iter().flat_map(|folder| folder.entries()).filter(|entry| change.scope.covers(&entry.contract.agent, "")).map(|entry| entry.bundle.clone()));
+                let bundles = guards.iter().map(|guard| guard.bundle()).chain(
+                    state
+                        .folder
+                        .iter()
+                        .flat_map(|folder| folder.entries())
+                        .filter(|entry| change.scope.covers(&entry.contract.agent, ""))
+                        .map(|entry| entry.bundle.clone()),
+                );
                 for bundle in bundles.collect::<foldhash::HashSet<_>>() {
-                    self.engine.contract(Amendments { grants: vec![extra.clone()], ..Amendments::default() }.apply(&bundle))?;
+                    self.engine
+                        .contract(Amendments { grants: vec![extra.clone()], ..Amendments::default() }.apply(&bundle))?;
                 }
             }
-            Action::Revoke(Some(rule)) if ledger.changes.len() > state.ledger.changes.len() && !contracts.iter().flat_map(|contract| &contract.grants).any(|grant| grant.ticket.id == *rule) => {
-                let ids: Vec<_> = contracts[0].grants.iter().take(20).map(|grant| format!("{:?}", grant.ticket.id)).collect();
+            Action::Revoke(Some(rule))
+                if ledger.changes.len() > state.ledger.changes.len()
+                    && !contracts
+                        .iter()
+                        .flat_map(|contract| &contract.grants)
+                        .any(|grant| grant.ticket.id == *rule) =>
+            {
+                let ids: Vec<_> =
+                    contracts[0].grants.iter().take(20).map(|grant| format!("{:?}", grant.ticket.id)).collect();
                 return Err(format!("no grant has the id {rule:?}; the contract has {}", ids.join(", ")));
             }
             _ => {}
@@ -125,7 +164,11 @@ impl Service {
     }
 
     pub(super) fn apply(&self, state: &State, guards: &[std::sync::Arc<Guard>], why: &str) -> Result<()> {
-        let changes = guards.iter().map(|guard| guard.change(&self.engine, None, state.amendments(guard), why).map_err(|error| format!("run {}: {error}", guard.run_id())));
+        let changes = guards.iter().map(|guard| {
+            guard
+                .change(&self.engine, None, state.amendments(guard), why)
+                .map_err(|error| format!("run {}: {error}", guard.run_id()))
+        });
         let applied = changes.fold(Ok(()), |all, one| all.and(one.map(drop)));
         self.engine.flush();
         applied
@@ -134,7 +177,9 @@ impl Service {
 
 fn may_grant(contract: &Contract, destination: &str) -> Result<()> {
     match Destination::parse(destination)?.iter().find_map(|to| contract.denying_pattern(&to.host)) {
-        Some(entry) => Err(format!("the contract of {:?} has deny {:?}, and no grant beats it", contract.agent, entry.ticket.id)),
+        Some(entry) => {
+            Err(format!("the contract of {:?} has deny {:?}, and no grant beats it", contract.agent, entry.ticket.id))
+        }
         None => Ok(()),
     }
 }

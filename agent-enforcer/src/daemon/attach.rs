@@ -35,7 +35,10 @@ impl Service {
         let cgroup = Cgroup::open(&attachment.cgroup)?;
         if let Some(guard) = self.engine.guard_of(&cgroup) {
             if guard.agent() != attachment.agent {
-                return Err(format!("{cgroup} is guarded as {:?} already, and two contracts on one cgroup are an error; detach it first", guard.agent()));
+                return Err(format!(
+                    "{cgroup} is guarded as {:?} already, and two contracts on one cgroup are an error; detach it first",
+                    guard.agent()
+                ));
             }
             // A pattern may have been quicker than the container's hook, which knows more.
             if guard.origin == Origin::Pattern && attachment.origin != Origin::Attach {
@@ -50,7 +53,12 @@ impl Service {
     }
 
     /// Also returns the ways out that `force` accepted, and lesser doubts.
-    pub(super) fn raise(&self, state: &State, cgroup: &Cgroup, attachment: Attachment) -> Result<(Arc<Guard>, Vec<String>)> {
+    pub(super) fn raise(
+        &self,
+        state: &State,
+        cgroup: &Cgroup,
+        attachment: Attachment,
+    ) -> Result<(Arc<Guard>, Vec<String>)> {
         let Attachment { agent, run_id, origin, container, share_sockets, force, .. } = attachment;
         let bundle = state.folder()?.get(&agent)?.bundle.clone();
         self.engine.check_free(cgroup)?;
@@ -60,26 +68,52 @@ impl Service {
         let findings = exposure::inspect(&self.engine.kernel, cgroup, &running, &share_sockets);
         if !findings.ways_out.is_empty() && !force {
             let list: String = findings.ways_out.iter().map(|way| format!("\n  - {way}")).collect();
-            return Err(format!("the workload in {cgroup} could get round its guard:{list}\nChange that, or pass --force to guard it as far as it can be"));
+            return Err(format!(
+                "the workload in {cgroup} could get round its guard:{list}\nChange that, or pass --force to guard it as far as it can be"
+            ));
         }
         let mut warnings = [findings.ways_out, findings.doubts].concat();
-        let gap = (!running.is_empty()).then(|| format!("attached late, to {}; what left before is not in this log", plural(running.len() as u64, "running task")));
-        let detail = Some(gap.into_iter().chain(warnings.iter().cloned()).collect::<Vec<_>>().join("; ")).filter(|detail| !detail.is_empty());
-        let unix_sockets = container.is_none().then(|| ORDINARY_SOCKETS.iter().map(PathBuf::from).chain(share_sockets).collect());
-        let (network_of, resolver) = match container.or_else(|| running.first().map(|&pid| (pid, self.resolver_of(pid)))) {
-            Some((pid, source)) => (Some(pid), source),
-            None => (None, self.host_resolver()),
-        };
+        let gap = (!running.is_empty()).then(|| {
+            format!(
+                "attached late, to {}; what left before is not in this log",
+                plural(running.len() as u64, "running task")
+            )
+        });
+        let detail = Some(gap.into_iter().chain(warnings.iter().cloned()).collect::<Vec<_>>().join("; "))
+            .filter(|detail| !detail.is_empty());
+        let unix_sockets =
+            container.is_none().then(|| ORDINARY_SOCKETS.iter().map(PathBuf::from).chain(share_sockets).collect());
+        let (network_of, resolver) =
+            match container.or_else(|| running.first().map(|&pid| (pid, self.resolver_of(pid)))) {
+                Some((pid, source)) => (Some(pid), source),
+                None => (None, self.host_resolver()),
+            };
         let run_id = run_id.unwrap_or_else(new_run_id);
         let amendments = state.ledger.amendments(&agent, &run_id);
-        let spec = Spec { cgroup: cgroup.name().into(), run_id, bundle, origin, log: None, resolver, network_of, unix_sockets, max_pins: None, program: None, detail };
+        let spec = Spec {
+            cgroup: cgroup.name().into(),
+            run_id,
+            bundle,
+            origin,
+            log: None,
+            resolver,
+            network_of,
+            unix_sockets,
+            max_pins: None,
+            program: None,
+            detail,
+        };
         let guard = self.engine.add(spec, amendments)?;
         if let Some(certificate) = guard.certificate()?.filter(|_| is_late) {
             // Nobody can change a running process's environment.
             let dir = Path::new(TRUST_DIRS).join(guard.id.0.to_string());
             warnings.push(match trust::write(&dir, &certificate, trust::host_roots().iter().cloned()) {
-                Ok(()) => format!("inspected grants work only once the workload trusts {}", dir.join(trust::BUNDLE).display()),
-                Err(error) => format!("inspected grants will not work, since {} cannot be written: {error}", dir.display()),
+                Ok(()) => {
+                    format!("inspected grants work only once the workload trusts {}", dir.join(trust::BUNDLE).display())
+                }
+                Err(error) => {
+                    format!("inspected grants will not work, since {} cannot be written: {error}", dir.display())
+                }
             });
         }
         Ok((guard, warnings))
@@ -87,15 +121,21 @@ impl Service {
 
     /// Removes the certificates of guards that have ended.
     pub(super) fn prune_trust(&self) {
-        let has_guard = |name: &str| name.parse().is_ok_and(|id| self.engine.guard(agent_enforcer_common::GuardId(id)).is_some());
+        let has_guard =
+            |name: &str| name.parse().is_ok_and(|id| self.engine.guard(agent_enforcer_common::GuardId(id)).is_some());
         let dirs = std::fs::read_dir(TRUST_DIRS).into_iter().flatten().flatten();
-        dirs.filter(|dir| !dir.file_name().to_str().is_some_and(has_guard)).for_each(|dir| drop(std::fs::remove_dir_all(dir.path())));
+        dirs.filter(|dir| !dir.file_name().to_str().is_some_and(has_guard))
+            .for_each(|dir| drop(std::fs::remove_dir_all(dir.path())));
     }
 
     pub(super) fn detach(&self, path: &Path) -> Result<Option<String>> {
         let state = &mut *self.state.lock();
         let cgroup = Cgroup::open(path)?;
-        if cgroup.name().file_name().is_some_and(|name| name.to_string_lossy().starts_with(crate::guard::RUN_CGROUP_PREFIX)) {
+        if cgroup
+            .name()
+            .file_name()
+            .is_some_and(|name| name.to_string_lossy().starts_with(crate::guard::RUN_CGROUP_PREFIX))
+        {
             return Err("`run` guards its command to the end; stop the command, or use `revoke`".into());
         }
         state.patterns.release(&cgroup);
@@ -112,24 +152,46 @@ impl Service {
 
     /// Follows workloads that have entered a network namespace since their guard was raised.
     pub(super) fn rehome(&self) {
-        for guard in self.engine.guards().into_iter().filter(|guard| guard.take_unserved() && guard.origin != Origin::Run && guard.netns().is_own()) {
+        for guard in self
+            .engine
+            .guards()
+            .into_iter()
+            .filter(|guard| guard.take_unserved() && guard.origin != Origin::Run && guard.netns().is_own())
+        {
             let processes = guard.cgroup().processes();
             // In a namespace of its own making, a workload would be its own upstream resolver.
-            let moved = processes.iter().find_map(|&pid| Some((pid, Netns::of_process(pid).ok().filter(|netns| !netns.is_own() && netns.is_trusted().unwrap_or(false))?)));
+            let moved = processes.iter().find_map(|&pid| {
+                Some((
+                    pid,
+                    Netns::of_process(pid)
+                        .ok()
+                        .filter(|netns| !netns.is_own() && netns.is_trusted().unwrap_or(false))?,
+                ))
+            });
             if let Some((pid, netns)) = moved {
-                guard.rehome(&self.engine, netns, self.resolver_of(pid)).unwrap_or_else(|error| tracing::warn!("run {}: {error}", guard.run_id()));
+                guard
+                    .rehome(&self.engine, netns, self.resolver_of(pid))
+                    .unwrap_or_else(|error| tracing::warn!("run {}: {error}", guard.run_id()));
             }
         }
     }
 
     /// The host's files are followed as they change. Others are read once, since the workload may be able to write them.
     fn resolver_of(&self, pid: u32) -> Source {
-        let host = if Netns::of_process(pid).is_ok_and(|netns| netns.is_own()) { self.host_resolver() } else { Source::host(None) };
+        let host = if Netns::of_process(pid).is_ok_and(|netns| netns.is_own()) {
+            self.host_resolver()
+        } else {
+            Source::host(None)
+        };
         let root = PathBuf::from(format!("/proc/{pid}/root"));
         let theirs = |ours: SystemFile, path: &str| match super::oci::open_in(&root, Path::new(path)) {
             Ok(file) if identity(file.metadata()) == identity(std::fs::metadata(path)) => ours,
             file => SystemFile::Fixed(file.and_then(super::oci::read_small).unwrap_or_default()),
         };
-        Source { resolv_conf: theirs(host.resolv_conf.clone(), "/etc/resolv.conf"), hosts: theirs(host.hosts.clone(), "/etc/hosts"), ..host }
+        Source {
+            resolv_conf: theirs(host.resolv_conf.clone(), "/etc/resolv.conf"),
+            hosts: theirs(host.hosts.clone(), "/etc/hosts"),
+            ..host
+        }
     }
 }

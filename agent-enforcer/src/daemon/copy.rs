@@ -25,7 +25,12 @@ pub fn copier(destination: Destination) -> io::Result<Box<dyn Fn(&[u8]) + Send +
         Destination::Stdout => io::stdout().write_all(lines),
         // A record holds no line feed, so the protocol's simple form is safe.
         Destination::Journald => lines.split_inclusive(|&byte| byte == b'\n').try_for_each(|line| {
-            journal.send_to(&[b"SYSLOG_IDENTIFIER=agent-enforcer-audit\nPRIORITY=6\nMESSAGE=", line].concat(), JOURNAL_SOCKET).map(drop)
+            journal
+                .send_to(
+                    &[b"SYSLOG_IDENTIFIER=agent-enforcer-audit\nPRIORITY=6\nMESSAGE=", line].concat(),
+                    JOURNAL_SOCKET,
+                )
+                .map(drop)
         }),
     };
     std::thread::Builder::new().name("copier".into()).spawn(move || {

@@ -75,26 +75,39 @@ pub(super) fn inspect(kernel: &Kernel, cgroup: &Cgroup, pids: &[u32], shared: &[
         if process.can_leave(cgroup) {
             ways.push("can move itself to another cgroup; run it as a user who does not own the cgroups above, or hide cgroupfs from it".into());
         }
-        if Netns::of_process(process.pid).is_ok_and(|netns| network.as_ref().is_some_and(|first| first.id() != netns.id()) || !netns.is_trusted().unwrap_or(true)) {
+        if Netns::of_process(process.pid).is_ok_and(|netns| {
+            network.as_ref().is_some_and(|first| first.id() != netns.id()) || !netns.is_trusted().unwrap_or(true)
+        }) {
             ways.push("is in a second network namespace, or in one that needed no root to make; give the workload one network that root made".into());
         }
         for socket in open_sockets(process.pid) {
             match sockopt::socket_domain(&socket) {
                 Ok(AddressFamily::UNIX | AddressFamily::NETLINK) | Err(_) => {}
-                Ok(AddressFamily::INET | AddressFamily::INET6) if probe.as_ref().is_some_and(|probe| probe.holds(&socket)) => {}
-                Ok(AddressFamily::INET | AddressFamily::INET6) => ways.push("has a network socket that was made outside the cgroup; start it inside the cgroup".into()),
-                Ok(family) => ways.push(format!("has a socket of address family {} open; restart it without", family.as_raw())),
+                Ok(AddressFamily::INET | AddressFamily::INET6)
+                    if probe.as_ref().is_some_and(|probe| probe.holds(&socket)) => {}
+                Ok(AddressFamily::INET | AddressFamily::INET6) => ways
+                    .push("has a network socket that was made outside the cgroup; start it inside the cgroup".into()),
+                Ok(family) => {
+                    ways.push(format!("has a socket of address family {} open; restart it without", family.as_raw()))
+                }
             }
         }
         if !has_lsm {
-            let services = HOST_SERVICES.iter().filter(|service| !shared.iter().any(|path| path == Path::new(service)) && process.can_connect(service));
+            let services = HOST_SERVICES.iter().filter(|service| {
+                !shared.iter().any(|path| path == Path::new(service)) && process.can_connect(service)
+            });
             ways.extend(services.map(|service| format!("can use {service}, and this kernel has no BPF LSM to stop it; hide the socket, as the systemd drop-in does")));
         }
         let new = ways.into_iter().filter(|way| seen.insert(way.clone()));
-        findings.ways_out.extend(new.map(|way| format!("process {} ({}) {way}", process.pid, printable(&process.name))));
+        findings
+            .ways_out
+            .extend(new.map(|way| format!("process {} ({}) {way}", process.pid, printable(&process.name))));
     }
     if !has_lsm && Path::new("/dev/vsock").exists() && processes.iter().any(|process| !process.has_seccomp) {
-        findings.doubts.push("without a BPF LSM the workload can open AF_VSOCK sockets to the hypervisor; a seccomp filter closes that".into());
+        findings.doubts.push(
+            "without a BPF LSM the workload can open AF_VSOCK sockets to the hypervisor; a seccomp filter closes that"
+                .into(),
+        );
     }
     findings
 }
@@ -112,35 +125,58 @@ struct Process {
 impl Process {
     fn read(pid: u32) -> Option<Self> {
         let status = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/status")).ok()?).into_owned();
-        let field = |name: &str| status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).unwrap_or_default().trim();
-        let numbers = |name| field(name).split_whitespace().filter_map(|number| number.parse().ok()).collect::<Vec<u32>>();
+        let field = |name: &str| {
+            status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).unwrap_or_default().trim()
+        };
+        let numbers =
+            |name| field(name).split_whitespace().filter_map(|number| number.parse().ok()).collect::<Vec<u32>>();
         let set = |name| CapabilitySet::from_bits_truncate(u64::from_str_radix(field(name), 16).unwrap_or(u64::MAX));
         let uids = numbers("Uid");
         // Root gets its whole bounding set back at the next `exec`.
         let regains = uids.contains(&0) && field("NoNewPrivs") != "1";
         let capabilities = set("CapPrm") | if regains { set("CapBnd") } else { CapabilitySet::empty() };
-        Some(Self { pid, name: field("Name").into(), uids, gids: [numbers("Gid"), numbers("Groups")].concat(), capabilities, has_seccomp: field("Seccomp") == "2" })
+        Some(Self {
+            pid,
+            name: field("Name").into(),
+            uids,
+            gids: [numbers("Gid"), numbers("Groups")].concat(),
+            capabilities,
+            has_seccomp: field("Seccomp") == "2",
+        })
     }
 
     fn shares(&self, namespace: &str) -> bool {
-        fs::read_link(format!("/proc/{}/ns/{namespace}", self.pid)).ok() == fs::read_link(format!("/proc/self/ns/{namespace}")).ok()
+        fs::read_link(format!("/proc/{}/ns/{namespace}", self.pid)).ok()
+            == fs::read_link(format!("/proc/self/ns/{namespace}")).ok()
     }
 
     fn may_write(&self, file: &fs::Metadata) -> bool {
         let mode = file.mode();
-        self.capabilities.contains(CapabilitySet::DAC_OVERRIDE) || self.uids.contains(&file.uid()) || (self.gids.contains(&file.gid()) && mode & 0o020 != 0) || mode & 0o002 != 0
+        self.capabilities.contains(CapabilitySet::DAC_OVERRIDE)
+            || self.uids.contains(&file.uid())
+            || (self.gids.contains(&file.gid()) && mode & 0o020 != 0)
+            || mode & 0o002 != 0
     }
 
     fn can_connect(&self, socket: &str) -> bool {
-        let found = super::oci::open_in(Path::new(&format!("/proc/{}/root", self.pid)), Path::new(socket)).and_then(|file| file.metadata());
+        let found = super::oci::open_in(Path::new(&format!("/proc/{}/root", self.pid)), Path::new(socket))
+            .and_then(|file| file.metadata());
         // systemd hides a socket behind one that has no permissions.
         found.is_ok_and(|file| file.file_type().is_socket() && file.mode() & 0o777 != 0 && self.may_write(&file))
     }
 
     /// A move needs write access to `cgroup.procs` of an ancestor. `clone3` moves through a read-only mount too.
     fn can_leave(&self, cgroup: &Cgroup) -> bool {
-        let owns_above = cgroup.path().ancestors().skip(1).any(|above| fs::metadata(above.join("cgroup.procs")).is_ok_and(|file| self.may_write(&file)));
-        let shows_more = |mount: &cgroup::Mount| mount.kind == "cgroup2" && !mount.root.starts_with(cgroup.name()) && (mount.is_writable || !self.has_seccomp);
+        let owns_above = cgroup
+            .path()
+            .ancestors()
+            .skip(1)
+            .any(|above| fs::metadata(above.join("cgroup.procs")).is_ok_and(|file| self.may_write(&file)));
+        let shows_more = |mount: &cgroup::Mount| {
+            mount.kind == "cgroup2"
+                && !mount.root.starts_with(cgroup.name())
+                && (mount.is_writable || !self.has_seccomp)
+        };
         owns_above && cgroup::mounts(self.pid).is_ok_and(|mounts| mounts.iter().any(shows_more))
     }
 }

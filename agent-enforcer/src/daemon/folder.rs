@@ -31,7 +31,9 @@ pub(super) struct Entry {
 
 impl Folder {
     pub fn new(dir: PathBuf) -> Result<Self> {
-        let dir = dir.canonicalize().map_err(|error| format!("cannot open the folder of contracts {}: {error}", dir.display()))?;
+        let dir = dir
+            .canonicalize()
+            .map_err(|error| format!("cannot open the folder of contracts {}: {error}", dir.display()))?;
         Ok(Self { dir, entries: BTreeMap::new(), errors: BTreeMap::new() })
     }
 
@@ -42,18 +44,29 @@ impl Folder {
         let parts: BTreeSet<_> = named.filter_map(|part| part.canonicalize().ok()).collect();
         loaded.retain(|(_, path)| !path.canonicalize().is_ok_and(|path| parts.contains(&path)));
         // Where two files claim one agent, the one that had it keeps it.
-        loaded.sort_by_key(|((_, contract), path)| !contract.as_ref().is_ok_and(|new| self.entries.get(path).is_some_and(|old| old.contract.agent == new.agent)));
+        loaded.sort_by_key(|((_, contract), path)| {
+            !contract
+                .as_ref()
+                .is_ok_and(|new| self.entries.get(path).is_some_and(|old| old.contract.agent == new.agent))
+        });
 
         let old = std::mem::take(&mut self.entries);
         let mut owners: BTreeMap<String, PathBuf> = BTreeMap::new();
         let last_good = |path: &Path| old.get(path).cloned().or_else(|| recall(path, engine));
-        let broken: BTreeMap<_, _> = loaded.iter().filter(|((_, contract), _)| contract.is_err()).filter_map(|(_, path)| Some((last_good(path)?.contract.agent.clone(), path.clone()))).collect();
+        let broken: BTreeMap<_, _> = loaded
+            .iter()
+            .filter(|((_, contract), _)| contract.is_err())
+            .filter_map(|(_, path)| Some((last_good(path)?.contract.agent.clone(), path.clone())))
+            .collect();
         self.errors.clear();
         for ((bundle, contract), path) in loaded {
-            let fresh = contract.and_then(|contract| match owners.get(&contract.agent).or(broken.get(&contract.agent)) {
-                Some(other) => Err(format!("the agent {:?} has its contract in {} already", contract.agent, other.display())),
-                None => Ok(Entry { bundle, contract }),
-            });
+            let fresh =
+                contract.and_then(|contract| match owners.get(&contract.agent).or(broken.get(&contract.agent)) {
+                    Some(other) => {
+                        Err(format!("the agent {:?} has its contract in {} already", contract.agent, other.display()))
+                    }
+                    None => Ok(Entry { bundle, contract }),
+                });
             let entry = match fresh {
                 Ok(entry) => {
                     if old.get(&path).is_none_or(|known| known.bundle != entry.bundle) {
@@ -63,7 +76,8 @@ impl Folder {
                 }
                 Err(error) => {
                     let kept = last_good(&path).filter(|kept| !owners.contains_key(&kept.contract.agent));
-                    let outcome = if kept.is_some() { "its last good version stays in force" } else { "it is not in force" };
+                    let outcome =
+                        if kept.is_some() { "its last good version stays in force" } else { "it is not in force" };
                     self.errors.insert(path.clone(), format!("{} is invalid, so {outcome}:\n{error}", path.display()));
                     kept
                 }
@@ -73,14 +87,20 @@ impl Folder {
                 self.entries.insert(path, entry);
             }
         }
-        old.keys().filter(|path| !self.entries.contains_key(*path)).for_each(|path| drop(fs::remove_file(copy_of(path))));
+        old.keys()
+            .filter(|path| !self.entries.contains_key(*path))
+            .for_each(|path| drop(fs::remove_file(copy_of(path))));
         Ok(())
     }
 
     fn list(&self) -> Result<Vec<PathBuf>> {
-        let entries = fs::read_dir(&self.dir).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>());
+        let entries = fs::read_dir(&self.dir)
+            .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>());
         let mut paths = entries.map_err(|error| format!("cannot list {}: {error}", self.dir.display()))?;
-        let is_contract = |name: &str| !name.starts_with('.') && [".toml", ".json"].iter().any(|ending| name.to_ascii_lowercase().ends_with(ending));
+        let is_contract = |name: &str| {
+            !name.starts_with('.')
+                && [".toml", ".json"].iter().any(|ending| name.to_ascii_lowercase().ends_with(ending))
+        };
         paths.retain(|path| path.file_name().is_some_and(|name| is_contract(&name.to_string_lossy())));
         paths.sort();
         Ok(paths)
@@ -119,7 +139,12 @@ impl Folder {
             Ok(entry) if guard.origin != Origin::Run => Some(entry.bundle.clone()),
             Ok(entry) if entry.bundle.path == current.path => Some(entry.bundle.with_options_of(&current)),
             // A contract that is taken away grants nothing.
-            Err(_) if guard.origin != Origin::Run && current.path.as_ref().is_none_or(|path| !self.errors.contains_key(path)) => Some(Bundle::empty(guard.agent())),
+            Err(_)
+                if guard.origin != Origin::Run
+                    && current.path.as_ref().is_none_or(|path| !self.errors.contains_key(path)) =>
+            {
+                Some(Bundle::empty(guard.agent()))
+            }
             _ => None,
         }
     }
@@ -130,8 +155,16 @@ impl Folder {
 
     pub fn problems(&self, engine: &Engine) -> Vec<String> {
         let agents: BTreeSet<_> = self.entries().map(|entry| entry.contract.agent.as_str()).collect();
-        let orphans = engine.guards().into_iter().filter(|guard| guard.origin != Origin::Run && !agents.contains(guard.agent()) && guard.bundle().path.is_none());
-        let orphans = orphans.map(|guard| format!("the agent {:?} has no contract any more, so run {} is denied everything", guard.agent(), guard.run_id()));
+        let orphans = engine.guards().into_iter().filter(|guard| {
+            guard.origin != Origin::Run && !agents.contains(guard.agent()) && guard.bundle().path.is_none()
+        });
+        let orphans = orphans.map(|guard| {
+            format!(
+                "the agent {:?} has no contract any more, so run {} is denied everything",
+                guard.agent(),
+                guard.run_id()
+            )
+        });
         self.errors.values().cloned().chain(orphans).collect()
     }
 }

@@ -55,7 +55,11 @@ impl From<kernel::Error> for String {
 impl Service {
     /// It obeys the emergency changes that a daemon has stored, and stores none.
     pub fn for_one_run(engine: Arc<Engine>) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { engine, resolver: None, state: Mutex::new(State { ledger: Ledger::open(false)?, ..State::default() }) }))
+        Ok(Arc::new(Self {
+            engine,
+            resolver: None,
+            state: Mutex::new(State { ledger: Ledger::open(false)?, ..State::default() }),
+        }))
     }
 
     pub fn for_host(engine: Arc<Engine>, policies: PathBuf, resolver: Option<SocketAddr>) -> Result<Arc<Self>> {
@@ -73,11 +77,17 @@ impl Service {
             Request::Run(spec) => reply(self.run(*spec)),
             Request::End { id, status } => {
                 let guard = self.engine.guard(id).filter(|guard| guard.origin == Origin::Run);
-                reply(guard.map(|guard| self.engine.end(&guard, Ending::Exited(status))).ok_or_else(|| "the daemon no longer knows this run".into()))
+                reply(
+                    guard
+                        .map(|guard| self.engine.end(&guard, Ending::Exited(status)))
+                        .ok_or_else(|| "the daemon no longer knows this run".into()),
+                )
             }
             Request::Attach(attachment) => reply(self.attach(*attachment)),
             Request::Detach { cgroup } => reply(self.detach(&cgroup)),
-            Request::Inspects { agent } => reply(self.state.lock().folder()?.get(&agent).map(|entry| entry.contract.needs_gateway())),
+            Request::Inspects { agent } => {
+                reply(self.state.lock().folder()?.get(&agent).map(|entry| entry.contract.needs_gateway()))
+            }
             Request::HasLsm => reply(Ok(self.engine.kernel.has_lsm_hooks())),
             Request::Reload => reply(self.reload()),
             Request::Status => reply(Ok(self.status())),
@@ -103,10 +113,16 @@ impl Service {
         let mut reloaded = Reloaded { contracts: folder.agents().len(), ..Reloaded::default() };
         for guard in self.engine.guards() {
             let bundle = state.folder()?.bundle_for(&guard);
-            let changed = guard.change(&self.engine, bundle, state.amendments(&guard), "reloaded").and_then(|changed| guard.repair(&self.engine).map(|()| changed));
+            let changed = guard
+                .change(&self.engine, bundle, state.amendments(&guard), "reloaded")
+                .and_then(|changed| guard.repair(&self.engine).map(|()| changed));
             match changed {
                 Ok(changed) => reloaded.changed_guards += usize::from(changed),
-                Err(error) => reloaded.problems.push(format!("run {} keeps its last contract: {error}", guard.run_id())),
+                // Its workload has just ended, and the guard is about to.
+                Err(_) if !guard.cgroup().exists() => {}
+                Err(error) => {
+                    reloaded.problems.push(format!("run {} keeps its last contract: {error}", guard.run_id()))
+                }
             }
         }
         self.engine.flush();

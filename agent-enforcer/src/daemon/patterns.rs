@@ -72,10 +72,16 @@ impl Service {
 
     pub(super) fn follow_patterns(&self, state: &mut State, watcher: Option<&OwnedFd>) {
         let (Some(folder), Ok(root)) = (&state.folder, cgroup::root()) else { return };
-        let patterns: Vec<_> = folder.entries().flat_map(|entry| entry.contract.cgroups.iter().map(|pattern| (&*entry.contract.agent, pattern.split('/').collect()))).collect();
+        let patterns: Vec<_> = folder
+            .entries()
+            .flat_map(|entry| {
+                entry.contract.cgroups.iter().map(|pattern| (&*entry.contract.agent, pattern.split('/').collect()))
+            })
+            .collect();
         let mut claims = BTreeMap::new();
         scan(root, &patterns, watcher, &mut claims);
-        let guards: BTreeMap<_, _> = self.engine.guards().into_iter().map(|guard| (guard.cgroup().id(), guard)).collect();
+        let guards: BTreeMap<_, _> =
+            self.engine.guards().into_iter().map(|guard| (guard.cgroup().id(), guard)).collect();
         let Findings { failed, released, contested } = &mut state.patterns;
         failed.retain(|id, _| claims.contains_key(id));
         released.retain(|id| claims.contains_key(id));
@@ -86,10 +92,19 @@ impl Service {
             }
             let mut guard = guards.get(&id).cloned();
             let mut rivals = agents.clone();
-            rivals.extend(guard.iter().filter(|guard| guard.origin != Origin::Pattern).map(|guard| guard.agent().to_owned()));
+            rivals.extend(
+                guard.iter().filter(|guard| guard.origin != Origin::Pattern).map(|guard| guard.agent().to_owned()),
+            );
             if rivals.len() > 1 {
-                let outcome = if guard.as_ref().is_none_or(|guard| guard.origin == Origin::Pattern) { "it is denied everything meanwhile" } else { "it keeps the one that it was attached with" };
-                let problem = format!("two contracts on one cgroup are an error: {} is claimed by {rivals:?}; {outcome}", path.strip_prefix(root).unwrap_or(&path).display());
+                let outcome = if guard.as_ref().is_none_or(|guard| guard.origin == Origin::Pattern) {
+                    "it is denied everything meanwhile"
+                } else {
+                    "it keeps the one that it was attached with"
+                };
+                let problem = format!(
+                    "two contracts on one cgroup are an error: {} is claimed by {rivals:?}; {outcome}",
+                    path.strip_prefix(root).unwrap_or(&path).display()
+                );
                 if !were_contested.contains_key(&id) {
                     tracing::error!("{problem}");
                 }
@@ -110,7 +125,15 @@ impl Service {
     fn pick_up(&self, state: &mut State, id: u64, path: PathBuf, agent: String) {
         let Some(cgroup) = Cgroup::open(&path).ok().filter(|cgroup| cgroup.id() == id) else { return };
         // Nobody is there to answer a refusal, and some guard is better than none.
-        let attachment = Attachment { agent, cgroup: path, run_id: None, origin: Origin::Pattern, container: None, share_sockets: Vec::new(), force: true };
+        let attachment = Attachment {
+            agent,
+            cgroup: path,
+            run_id: None,
+            origin: Origin::Pattern,
+            container: None,
+            share_sockets: Vec::new(),
+            force: true,
+        };
         match self.raise(state, &cgroup, attachment) {
             Ok((_, warnings)) => warnings.iter().for_each(|warning| tracing::warn!("{cgroup}: {warning}")),
             Err(_) if !cgroup.exists() => {}
@@ -125,19 +148,35 @@ impl Service {
 type Pattern<'a> = (&'a str, Vec<&'a str>);
 
 /// Finds the cgroups below `dir` that `patterns` match, with the agents that claim each.
-fn scan(dir: &Path, patterns: &[Pattern<'_>], watcher: Option<&OwnedFd>, claims: &mut BTreeMap<u64, (PathBuf, BTreeSet<String>)>) {
+fn scan(
+    dir: &Path,
+    patterns: &[Pattern<'_>],
+    watcher: Option<&OwnedFd>,
+    claims: &mut BTreeMap<u64, (PathBuf, BTreeSet<String>)>,
+) {
     if patterns.is_empty() {
         return;
     }
     // Watched before it is listed, so that no cgroup falls in between. Without the watch, the next round finds it.
     let _ = watcher.map(|watcher| inotify::add_watch(watcher, dir, inotify::WatchFlags::CREATE));
-    for entry in std::fs::read_dir(dir).into_iter().flatten().flatten().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())) {
+    for entry in std::fs::read_dir(dir)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+    {
         let name = entry.file_name();
         let name = name.to_string_lossy();
         let mut deeper = Vec::new();
-        for (agent, parts) in patterns.iter().filter(|(_, parts)| !name.starts_with(crate::guard::RUN_CGROUP_PREFIX) && wildcard_matches(parts[0], &name)) {
+        for (agent, parts) in patterns.iter().filter(|(_, parts)| {
+            !name.starts_with(crate::guard::RUN_CGROUP_PREFIX) && wildcard_matches(parts[0], &name)
+        }) {
             match &parts[1..] {
-                [] => claims.entry(entry.ino()).or_insert_with(|| (entry.path(), BTreeSet::new())).1.extend([(*agent).to_owned()]),
+                [] => claims
+                    .entry(entry.ino())
+                    .or_insert_with(|| (entry.path(), BTreeSet::new()))
+                    .1
+                    .extend([(*agent).to_owned()]),
                 rest => deeper.push((*agent, rest.to_vec())),
             }
         }

@@ -21,7 +21,10 @@ pub const BPF_MOUNT: &str = "/sys/fs/bpf";
 
 /// `SYS_ADMIN` loads programs and enters network namespaces; `NET_ADMIN` attaches programs and
 /// destroys sockets; `SYS_PTRACE` and `DAC_OVERRIDE` look at a workload's processes and open a run's own log.
-const NEEDED: CapabilitySet = CapabilitySet::SYS_ADMIN.union(CapabilitySet::NET_ADMIN).union(CapabilitySet::SYS_PTRACE).union(CapabilitySet::DAC_OVERRIDE);
+const NEEDED: CapabilitySet = CapabilitySet::SYS_ADMIN
+    .union(CapabilitySet::NET_ADMIN)
+    .union(CapabilitySet::SYS_PTRACE)
+    .union(CapabilitySet::DAC_OVERRIDE);
 
 /// A daemon that was just told to stop may take this long to let go.
 const HANDOVER: Duration = Duration::from_secs(3);
@@ -45,11 +48,15 @@ pub fn lock() -> Result<File> {
 pub fn persistence() -> Result<(PathBuf, PathBuf)> {
     if !rustix::fs::statfs(BPF_MOUNT).is_ok_and(|found| found.f_type == libc::BPF_FS_MAGIC as rustix::fs::FsWord) {
         let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-        mount("bpf", BPF_MOUNT, "bpf", flags, c"mode=0700").doing(format_args!("mount the BPF file system on {BPF_MOUNT}"))?;
+        mount("bpf", BPF_MOUNT, "bpf", flags, c"mode=0700")
+            .doing(format_args!("mount the BPF file system on {BPF_MOUNT}"))?;
     }
     let version = format!("v{}", agent_enforcer_common::LAYOUT_VERSION);
-    let dirs = (Path::new(BPF_MOUNT).join("agent-enforcer").join(&version), Path::new(RUN_DIR).join("guards").join(&version));
-    [&dirs.0, &dirs.1].into_iter().try_for_each(|dir| private_dir(dir).doing(format_args!("make {}", dir.display())))?;
+    let dirs =
+        (Path::new(BPF_MOUNT).join("agent-enforcer").join(&version), Path::new(RUN_DIR).join("guards").join(&version));
+    [&dirs.0, &dirs.1]
+        .into_iter()
+        .try_for_each(|dir| private_dir(dir).doing(format_args!("make {}", dir.display())))?;
     Ok(dirs)
 }
 
@@ -58,7 +65,8 @@ pub fn raise_file_limit() {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     let most = Some(maximum.unwrap_or(0).max(1 << 20));
     // Without the right to raise the hard limit, the soft one still can be.
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).or_else(|_| setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }));
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
+        .or_else(|_| setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }));
 }
 
 pub fn keep_needed_capabilities() -> Result<()> {

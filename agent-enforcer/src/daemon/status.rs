@@ -30,9 +30,14 @@ impl Service {
             (daemon, state.problems(engine))
         };
         problems.extend(engine.health().1);
-        let guards: Vec<_> = engine.guards().iter().filter(|guard| guard.cgroup().exists()).map(|guard| self.status_of(guard)).collect();
+        let guards: Vec<_> =
+            engine.guards().iter().filter(|guard| guard.cgroup().exists()).map(|guard| self.status_of(guard)).collect();
         for guard in guards.iter().filter(|guard| !guard.hooks_missing.is_empty()) {
-            problems.push(format!("run {} lacks {} in the kernel; `agent-enforcer reload` attaches them again", guard.run_id, guard.hooks_missing.join(", ")));
+            problems.push(format!(
+                "run {} lacks {} in the kernel; `agent-enforcer reload` attaches them again",
+                guard.run_id,
+                guard.hooks_missing.join(", ")
+            ));
         }
         Status { daemon, guards, problems }
     }
@@ -48,8 +53,13 @@ impl Service {
             ("max_requests", &counters.requests, 1.0),
             ("max_cost", &counters.cost, 1e6),
         ];
-        let limited = meters.into_iter().filter(|(_, meter, _)| meter.limit.get() != agent_enforcer_common::Meter::UNLIMITED);
-        let budgets = limited.map(|(name, meter, unit)| BudgetUse { name: name.into(), used: meter.used(guard.window()) as f64 / unit, limit: meter.limit.get() as f64 / unit });
+        let limited =
+            meters.into_iter().filter(|(_, meter, _)| meter.limit.get() != agent_enforcer_common::Meter::UNLIMITED);
+        let budgets = limited.map(|(name, meter, unit)| BudgetUse {
+            name: name.into(),
+            used: meter.used(guard.window()) as f64 / unit,
+            limit: meter.limit.get() as f64 / unit,
+        });
         let ends = policy.contract.grants.iter().filter_map(|grant| Some((grant.end().instant()?, &grant.ticket.id)));
         let mut ends: Vec<_> = ends.filter(|(end, _)| *end > now && end.duration_since(now) <= SOON).collect();
         ends.sort_unstable();
@@ -68,7 +78,11 @@ impl Service {
             max_pins,
             rule_entries,
             budgets: budgets.collect(),
-            expiring: ends.into_iter().take(MAX_EXPIRING).map(|(expires_at, rule)| Expiring { rule: rule.clone(), expires_at }).collect(),
+            expiring: ends
+                .into_iter()
+                .take(MAX_EXPIRING)
+                .map(|(expires_at, rule)| Expiring { rule: rule.clone(), expires_at })
+                .collect(),
             totals: Totals::of(counters),
         }
     }

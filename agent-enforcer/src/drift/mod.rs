@@ -34,7 +34,9 @@ struct History {
 impl Detector {
     /// Returns a `drift` record for each alert that `record` sets off.
     pub fn observe(&mut self, record: &Record) -> Vec<Record> {
-        let is_counted = record.direction.is_none() && record.expected.is_none() && (record.is_denial() || record.is_allowed_attempt());
+        let is_counted = record.direction.is_none()
+            && record.expected.is_none()
+            && (record.is_denial() || record.is_allowed_attempt());
         let Some(agent) = record.agent.as_ref().filter(|_| is_counted) else { return Vec::new() };
         let window = record.time.as_second().div_euclid(WINDOW);
         if !self.agents.contains_key(agent) && self.agents.len() < MAX_AGENTS {
@@ -59,7 +61,12 @@ impl Detector {
 
     /// Agents with too little history for the rate to be judged.
     pub fn unjudged(&self) -> Vec<String> {
-        let mut agents: Vec<_> = self.agents.iter().filter(|(_, history)| !history.rate.is_known()).map(|(agent, _)| agent.to_string()).collect();
+        let mut agents: Vec<_> = self
+            .agents
+            .iter()
+            .filter(|(_, history)| !history.rate.is_known())
+            .map(|(agent, _)| agent.to_string())
+            .collect();
         agents.sort();
         agents
     }
@@ -72,8 +79,12 @@ impl Detector {
 impl std::fmt::Display for Alert {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::DenialRate { denials, usual, window_seconds } => write!(f, "{denials} denials within {} minutes, where {usual:.1} are usual", window_seconds / 60),
-            Self::NewCluster { cluster, destinations, .. } => write!(f, "new denied destinations in {cluster}: {}", destinations.join(", ")),
+            Self::DenialRate { denials, usual, window_seconds } => {
+                write!(f, "{denials} denials within {} minutes, where {usual:.1} are usual", window_seconds / 60)
+            }
+            Self::NewCluster { cluster, destinations, .. } => {
+                write!(f, "new denied destinations in {cluster}: {}", destinations.join(", "))
+            }
         }
     }
 }

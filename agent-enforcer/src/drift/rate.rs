@@ -62,7 +62,11 @@ impl Rate {
             return None;
         }
         self.has_alerted = true;
-        Some(Alert::DenialRate { denials: self.denials, usual: (self.baseline.mean * 10.0).round() / 10.0, window_seconds: WINDOW as u64 })
+        Some(Alert::DenialRate {
+            denials: self.denials,
+            usual: (self.baseline.mean * 10.0).round() / 10.0,
+            window_seconds: WINDOW as u64,
+        })
     }
 
     /// An agent that does more work may be denied more in proportion.
@@ -85,7 +89,11 @@ impl Rate {
         }
         let average = |of: &dyn Fn(&(f32, f32)) -> f64| self.past.iter().map(of).sum::<f64>() / self.past.len() as f64;
         let mean = average(&|window| window.0.into());
-        self.baseline = Baseline { mean, deviation: average(&|window| (f64::from(window.0) - mean).powi(2)).sqrt(), allowed: average(&|window| window.1.into()) };
+        self.baseline = Baseline {
+            mean,
+            deviation: average(&|window| (f64::from(window.0) - mean).powi(2)).sqrt(),
+            allowed: average(&|window| window.1.into()),
+        };
         (self.weighted, self.denials, self.allowed) = (0.0, 0, 0);
         self.by_destination = HashMap::default();
     }

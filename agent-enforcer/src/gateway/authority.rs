@@ -4,7 +4,10 @@ use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, SanType};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose, SanType,
+};
 use rustls::{ServerConfig, pki_types::PrivatePkcs8KeyDer};
 use serde::{Deserialize, Serialize};
 use time::{Duration, OffsetDateTime};
@@ -64,7 +67,8 @@ impl Authority {
 
     pub(super) fn server(&self, host: &Host) -> Result<Arc<ServerConfig>, Error> {
         let now = now();
-        if let Some((config, _)) = self.servers.lock().get(host).filter(|(_, made)| (now - *made).abs() < Duration::DAY) {
+        if let Some((config, _)) = self.servers.lock().get(host).filter(|(_, made)| (now - *made).abs() < Duration::DAY)
+        {
             return Ok(config.clone());
         }
         let Keys { issuer, leaf, .. } = self.keys()?;
@@ -80,7 +84,10 @@ impl Authority {
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
         let chain = vec![params.signed_by(leaf, issuer)?.into()];
-        let mut config = ServerConfig::builder_with_provider(super::CRYPTO.clone()).with_safe_default_protocol_versions()?.with_no_client_auth().with_single_cert(chain, PrivatePkcs8KeyDer::from(leaf.serialize_der()).into())?;
+        let mut config = ServerConfig::builder_with_provider(super::CRYPTO.clone())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain, PrivatePkcs8KeyDer::from(leaf.serialize_der()).into())?;
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into(), b"http/1.0".into()];
         config.send_tls13_tickets = 1;
         let config = Arc::new(config);

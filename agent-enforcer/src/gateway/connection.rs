@@ -65,7 +65,12 @@ impl Gateway {
             Ok(Ok(Opening::Plain)) => self.serve_requests(stream, Client { flow, tls: None }).await,
             Ok(Ok(Opening::Hello(bytes, reader))) => self.serve_tls(stream, flow, bytes, reader).await,
             Ok(Err(refusal)) => deny(EventKind::Tls, refusal),
-            Err(_) => self.note_trouble(EventKind::Tls, &flow, None, format!("the client sent no whole greeting within {HANDSHAKE_TIME:?}")),
+            Err(_) => self.note_trouble(
+                EventKind::Tls,
+                &flow,
+                None,
+                format!("the client sent no whole greeting within {HANDSHAKE_TIME:?}"),
+            ),
         }
     }
 
@@ -106,11 +111,16 @@ impl Gateway {
         match timeout(HANDSHAKE_TIME, tokio_rustls::TlsAcceptor::from(config).accept(stream)).await {
             Ok(Ok(stream)) => self.serve_requests(stream, Client { flow, tls: Some(target.host) }).await,
             Ok(Err(error)) => {
-                let is_ours = matches!(error.get_ref().and_then(|inner| inner.downcast_ref()), Some(rustls::Error::PeerIncompatible(_) | rustls::Error::NoApplicationProtocol));
+                let is_ours = matches!(
+                    error.get_ref().and_then(|inner| inner.downcast_ref()),
+                    Some(rustls::Error::PeerIncompatible(_) | rustls::Error::NoApplicationProtocol)
+                );
                 let detail = if is_ours {
                     format!("the client offers nothing that the gateway speaks ({error})")
                 } else {
-                    format!("the client rejected the gateway's certificate ({error}); have it trust the file that SSL_CERT_FILE names")
+                    format!(
+                        "the client rejected the gateway's certificate ({error}); have it trust the file that SSL_CERT_FILE names"
+                    )
                 };
                 self.account.note(attempt.denied(&Refusal::new(Reason::ProtocolBlocked, detail)));
             }
@@ -120,10 +130,20 @@ impl Gateway {
 
     /// For a direct name that shares its address with an inspected one.
     #[expect(clippy::too_many_arguments, reason = "all that is known of the connection so far")]
-    async fn splice(&self, client: TcpStream, policy: &Arc<Policy>, grant: Option<&Grant>, target: Target, attempt: Attempt, hello: Vec<u8>, reader: Box<Reader>) {
+    async fn splice(
+        &self,
+        client: TcpStream,
+        policy: &Arc<Policy>,
+        grant: Option<&Grant>,
+        target: Target,
+        attempt: Attempt,
+        hello: Vec<u8>,
+        reader: Box<Reader>,
+    ) {
         let asked = attempt.address;
         let purpose = Purpose { target, request: None, via_fetch: false };
-        let lease = Lease::new(self.account.clone(), policy.clone(), purpose, Attempt { event: EventKind::Close, ..attempt });
+        let lease =
+            Lease::new(self.account.clone(), policy.clone(), purpose, Attempt { event: EventKind::Close, ..attempt });
         grant.into_iter().for_each(|grant| lease.allow(grant));
         let open = async {
             let (mut origin, address) = self.dial(&Route { policy, grant, lease: &lease, asked }).await?;
@@ -141,7 +161,11 @@ impl Gateway {
         }
     }
 
-    async fn serve_requests(self: Arc<Self>, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, client: Client) {
+    async fn serve_requests(
+        self: Arc<Self>,
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        client: Client,
+    ) {
         let client = Arc::new(client);
         let (gateway, shared) = (self.clone(), client.clone());
         let respond = move |request| {
@@ -151,9 +175,16 @@ impl Gateway {
         match serve_http(stream, respond).await {
             Some(Fault::Malformed(why)) => {
                 let attempt = client.tls.iter().fold(Attempt::of_flow(EventKind::Request, &client.flow), Attempt::to);
-                self.account.note(attempt.denied(&Refusal::new(Reason::ProtocolBlocked, format!("not a valid HTTP request: {why}"))));
+                self.account.note(
+                    attempt.denied(&Refusal::new(Reason::ProtocolBlocked, format!("not a valid HTTP request: {why}"))),
+                );
             }
-            Some(Fault::Slow) => self.note_trouble(EventKind::Request, &client.flow, client.tls.as_ref(), format!("the client sent no whole request within {HEAD_TIME:?}")),
+            Some(Fault::Slow) => self.note_trouble(
+                EventKind::Request,
+                &client.flow,
+                client.tls.as_ref(),
+                format!("the client sent no whole request within {HEAD_TIME:?}"),
+            ),
             None => {}
         }
     }
@@ -176,8 +207,18 @@ pub(super) async fn serve_http<F: Future<Output = Reply> + Send + 'static>(
     respond: impl Fn(Request<Incoming>) -> F + Send + Sync + 'static,
 ) -> Option<Fault> {
     let mut builder = auto::Builder::new(TokioExecutor::new());
-    builder.http1().timer(TokioTimer::new()).header_read_timeout(HEAD_TIME).max_buf_size(BUFFER_BYTES).auto_date_header(false);
-    builder.http2().timer(TokioTimer::new()).max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD_BYTES as u32).auto_date_header(false);
+    builder
+        .http1()
+        .timer(TokioTimer::new())
+        .header_read_timeout(HEAD_TIME)
+        .max_buf_size(BUFFER_BYTES)
+        .auto_date_header(false);
+    builder
+        .http2()
+        .timer(TokioTimer::new())
+        .max_concurrent_streams(MAX_STREAMS)
+        .max_header_list_size(MAX_HEAD_BYTES as u32)
+        .auto_date_header(false);
     let has_asked = Arc::new(AtomicBool::new(false));
     let flag = has_asked.clone();
     let service = service_fn(move |request| {
@@ -222,7 +263,9 @@ async fn read_opening(stream: &mut TcpStream) -> Result<Opening, Denied> {
             Status::Reading | Status::Done => return Ok(Opening::Hello(bytes, reader)),
             Status::NoName if reader.name().is_none() => return Ok(Opening::Hello(bytes, reader)),
             Status::NotTls => return Err(Refusal::new(Reason::ProtocolBlocked, "the stream is not TLS".into())),
-            Status::NoName | Status::TwoNames => return Err(Refusal::new(Reason::NameMismatch, "the ClientHello names more than one host".into())),
+            Status::NoName | Status::TwoNames => {
+                return Err(Refusal::new(Reason::NameMismatch, "the ClientHello names more than one host".into()));
+            }
         }
     }
 }

@@ -22,7 +22,8 @@ pub const DENIALS_URL: &str = "http://127.0.0.77/denials";
 pub const FETCH_URL: &str = "http://127.0.0.77/fetch";
 
 /// What a guarded workload finds in its environment.
-pub const ENVIRONMENT: [(&str, &str); 2] = [("AGENT_ENFORCER_DENIALS_URL", DENIALS_URL), ("AGENT_ENFORCER_FETCH_URL", FETCH_URL)];
+pub const ENVIRONMENT: [(&str, &str); 2] =
+    [("AGENT_ENFORCER_DENIALS_URL", DENIALS_URL), ("AGENT_ENFORCER_FETCH_URL", FETCH_URL)];
 
 const MAX_CALL_BYTES: usize = 4 << 20;
 const CALL_TIME: Duration = Duration::from_secs(60);
@@ -48,7 +49,14 @@ async fn respond(gateway: Arc<Gateway>, request: Request<Incoming>, who: Who, se
             // If that fails, the list is only a moment older.
             let _ = tokio::task::spawn_blocking(move || settle()).await;
             let journal = &gateway.account.journal;
-            json_reply(StatusCode::OK, &Denials { agent: journal.agent.to_string(), run_id: journal.run_id.to_string(), denials: journal.denials() })
+            json_reply(
+                StatusCode::OK,
+                &Denials {
+                    agent: journal.agent.to_string(),
+                    run_id: journal.run_id.to_string(),
+                    denials: journal.denials(),
+                },
+            )
         }
         (&Method::POST, "/fetch") => {
             // The call and its response are held whole.
@@ -56,16 +64,25 @@ async fn respond(gateway: Arc<Gateway>, request: Request<Incoming>, who: Who, se
             let _memory = gateway.held.acquire_many(most.min(super::MAX_HELD_BYTES) as u32).await;
             match read_call(request.into_body()).await {
                 Ok(call) => json_reply(StatusCode::OK, &gateway.fetch(who, call).await),
-                Err(why) => json_reply(StatusCode::BAD_REQUEST, &Fetched::from(Err(FetchError::new(Code::RequestFailed, "", why)))),
+                Err(why) => json_reply(
+                    StatusCode::BAD_REQUEST,
+                    &Fetched::from(Err(FetchError::new(Code::RequestFailed, "", why))),
+                ),
             }
         }
-        _ => json_reply(StatusCode::NOT_FOUND, &json!({ "error": "this is the guard's endpoint; it has GET /denials and POST /fetch" })),
+        _ => json_reply(
+            StatusCode::NOT_FOUND,
+            &json!({ "error": "this is the guard's endpoint; it has GET /denials and POST /fetch" }),
+        ),
     }
 }
 
 async fn read_call(body: Incoming) -> Result<FetchRequest, String> {
     let read = tokio::time::timeout(CALL_TIME, Limited::new(body, MAX_CALL_BYTES).collect()).await;
     let bytes = read.map_err(|_| format!("the call did not arrive within {CALL_TIME:?}"))?;
-    let bytes = bytes.map_err(|error| format!("cannot read the call, of {} MiB at most: {error}", MAX_CALL_BYTES >> 20))?.to_bytes();
-    serde_json::from_slice(&bytes).map_err(|error| format!("expected {{\"method\", \"url\"}}, with \"headers\" and \"body\" if needed: {error}"))
+    let bytes = bytes
+        .map_err(|error| format!("cannot read the call, of {} MiB at most: {error}", MAX_CALL_BYTES >> 20))?
+        .to_bytes();
+    serde_json::from_slice(&bytes)
+        .map_err(|error| format!("expected {{\"method\", \"url\"}}, with \"headers\" and \"body\" if needed: {error}"))
 }

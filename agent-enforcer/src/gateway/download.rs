@@ -28,7 +28,16 @@ pub(super) struct Download {
 
 impl Download {
     pub fn new(lease: Arc<Lease>, body: Incoming, loan: Loan) -> Self {
-        let mut download = Self { lease, body: Some(body), loan: Some(loan), limit: None, inflater: None, scrubber: None, trailers: None, ended: None };
+        let mut download = Self {
+            lease,
+            body: Some(body),
+            loan: Some(loan),
+            limit: None,
+            inflater: None,
+            scrubber: None,
+            trailers: None,
+            ended: None,
+        };
         download.note_end();
         download
     }
@@ -49,7 +58,8 @@ impl Download {
             };
             let total = self.lease.receive(data.len())?;
             if let Some(limit) = self.limit.take_if(|limit| total > *limit) {
-                self.lease.exceed_response(Reason::ResponseTooLarge, format!("the response is larger than {limit} bytes"))?;
+                self.lease
+                    .exceed_response(Reason::ResponseTooLarge, format!("the response is larger than {limit} bytes"))?;
             }
             let data = self.scrubber.as_mut().map_or(data.clone(), |scrubber| scrubber.data(&data));
             if !data.is_empty() {
@@ -68,19 +78,33 @@ impl Download {
                 return Poll::Ready(Ok(Some(data)));
             }
             let Some(body) = &mut self.body else {
-                return Poll::Ready(self.inflater.take().map_or(Ok(()), |mut inflater| inflater.finish().map_err(corrupt)).map(|()| None));
+                return Poll::Ready(
+                    self.inflater
+                        .take()
+                        .map_or(Ok(()), |mut inflater| inflater.finish().map_err(corrupt))
+                        .map(|()| None),
+                );
             };
             let Poll::Ready(frame) = Pin::new(body).poll_frame(cx) else {
-                return self.ended.get_or_insert_with(|| Box::pin(self.lease.clone().ended())).as_mut().poll(cx).map(Err);
+                return self
+                    .ended
+                    .get_or_insert_with(|| Box::pin(self.lease.clone().ended()))
+                    .as_mut()
+                    .poll(cx)
+                    .map(Err);
             };
-            let frame = frame.transpose().map_err(|error| Failure::transport("the origin's response broke off", &error))?;
+            let frame =
+                frame.transpose().map_err(|error| Failure::transport("the origin's response broke off", &error))?;
             self.body.take_if(|_| frame.is_none());
             self.note_end();
             match (frame.map(Frame::into_data), &mut self.inflater) {
                 (Some(Ok(data)), Some(inflater)) => inflater.push(data),
                 (Some(Ok(data)), None) => return Poll::Ready(Ok(Some(data))),
                 (Some(Err(mut trailers)), _) => {
-                    self.scrubber.iter().zip(trailers.trailers_mut()).for_each(|(scrubber, fields)| scrubber.headers(fields));
+                    self.scrubber
+                        .iter()
+                        .zip(trailers.trailers_mut())
+                        .for_each(|(scrubber, fields)| scrubber.headers(fields));
                     self.trailers = Some(trailers);
                 }
                 (None, _) => {}

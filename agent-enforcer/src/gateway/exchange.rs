@@ -55,13 +55,32 @@ impl Gateway {
     }
 
     pub(super) fn lease(&self, policy: &Arc<Policy>, ask: &Ask<'_>) -> Arc<Lease> {
-        let exchange = Exchange { method: ask.method.clone(), url: logged_url(&ask.target, ask.path, ask.query), payload_class: None, status: None };
-        let attempt = Attempt { port: Some(ask.target.port), protocol: Some(protocol::TCP), exchange: Some(Box::new(exchange)), ..Attempt::new(EventKind::Request, ask.who) };
-        let purpose = Purpose { target: ask.target.clone(), request: Some((ask.method.clone(), ask.path.into())), via_fetch: ask.fetch.is_some() };
+        let exchange = Exchange {
+            method: ask.method.clone(),
+            url: logged_url(&ask.target, ask.path, ask.query),
+            payload_class: None,
+            status: None,
+        };
+        let attempt = Attempt {
+            port: Some(ask.target.port),
+            protocol: Some(protocol::TCP),
+            exchange: Some(Box::new(exchange)),
+            ..Attempt::new(EventKind::Request, ask.who)
+        };
+        let purpose = Purpose {
+            target: ask.target.clone(),
+            request: Some((ask.method.clone(), ask.path.into())),
+            via_fetch: ask.fetch.is_some(),
+        };
         Lease::new(self.account.clone(), policy.clone(), purpose, attempt.to(&ask.target.host))
     }
 
-    async fn forward(&self, policy: &Policy, lease: &Arc<Lease>, mut ask: Ask<'_>) -> Result<Response<Download>, Failure> {
+    async fn forward(
+        &self,
+        policy: &Policy,
+        lease: &Arc<Lease>,
+        mut ask: Ask<'_>,
+    ) -> Result<Response<Download>, Failure> {
         let (grant, nearest) = match self.judge(policy, lease, &mut ask).await {
             Ok(grants) => grants,
             Err(failure) => {
@@ -79,17 +98,30 @@ impl Gateway {
         let Ask { target, method, path, query, mut headers, body, dialect, asked, fetch, .. } = ask;
         let reads_response = fetch.is_some() || rules.max_response_bytes.is_some() || !rules.secret_headers.is_empty();
         if reads_response {
-            headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static(if fetch.is_some() { "gzip" } else { "identity" }));
+            headers.insert(
+                header::ACCEPT_ENCODING,
+                HeaderValue::from_static(if fetch.is_some() { "gzip" } else { "identity" }),
+            );
         }
         for (name, _, value) in &rules.secret_headers {
-            headers.insert(name, value.clone().ok_or_else(|| Failure::Transport(format!("the credential for {name} was not loaded")))?);
+            headers.insert(
+                name,
+                value.clone().ok_or_else(|| Failure::Transport(format!("the credential for {name} was not loaded")))?,
+            );
         }
         headers.remove(header::EXPECT);
         let authority = target.to_string().split_off(target.scheme.as_str().len() + 3);
-        headers.insert(header::HOST, authority.try_into().map_err(|error| Failure::transport("the host does not fit a header", &error))?);
-        let mut request = http::Request::new(body.leased(lease.clone(), rules.payload_class.as_ref().is_none_or(|class| class.name == "any")));
-        let uri: Result<http::Uri, _> = query.map_or_else(|| path.try_into(), |query| format!("{path}?{query}").try_into());
-        *request.uri_mut() = uri.map_err(|error| Failure::Refused { reason: Reason::InvalidUrl, detail: error.to_string() })?;
+        headers.insert(
+            header::HOST,
+            authority.try_into().map_err(|error| Failure::transport("the host does not fit a header", &error))?,
+        );
+        let mut request = http::Request::new(
+            body.leased(lease.clone(), rules.payload_class.as_ref().is_none_or(|class| class.name == "any")),
+        );
+        let uri: Result<http::Uri, _> =
+            query.map_or_else(|| path.try_into(), |query| format!("{path}?{query}").try_into());
+        *request.uri_mut() =
+            uri.map_err(|error| Failure::Refused { reason: Reason::InvalidUrl, detail: error.to_string() })?;
         (*request.method_mut(), *request.headers_mut()) = (method, headers);
 
         let route = Route { policy, grant: nearest, lease, asked };
@@ -100,7 +132,9 @@ impl Gateway {
             }
             failure = lease.clone().ended() => return Err(failure),
         };
-        lease.amend(|attempt| attempt.exchange.iter_mut().for_each(|exchange| exchange.status = Some(response.status().as_u16())));
+        lease.amend(|attempt| {
+            attempt.exchange.iter_mut().for_each(|exchange| exchange.status = Some(response.status().as_u16()))
+        });
         let has_body = !response.body().is_end_stream();
         let mut response = response.map(|body| Download::new(lease.clone(), body, loan));
         vet_response(&mut response, rules, fetch, has_body, reads_response)?;
@@ -109,10 +143,23 @@ impl Gateway {
 
     /// The grant that lets the request go; none if only audit mode does. Second, the grant that
     /// came nearest to it, whose `private` key holds either way.
-    async fn judge<'p>(&self, policy: &'p Policy, lease: &Lease, ask: &mut Ask<'_>) -> Result<(Option<&'p Grant>, Option<&'p Grant>), Failure> {
+    async fn judge<'p>(
+        &self,
+        policy: &'p Policy,
+        lease: &Lease,
+        ask: &mut Ask<'_>,
+    ) -> Result<(Option<&'p Grant>, Option<&'p Grant>), Failure> {
         let decide = |ask: &Ask<'_>| {
             let Ask { target, method, path, query, headers, body, fetch, .. } = ask;
-            let request = Request { target, method, path, query: *query, headers: Some(headers), body: body.known(), via_fetch: fetch.is_some() };
+            let request = Request {
+                target,
+                method,
+                path,
+                query: *query,
+                headers: Some(headers),
+                body: body.known(),
+                via_fetch: fetch.is_some(),
+            };
             policy.in_force().map_or_else(Decision::Refuse, |contract| contract.decide(&request, policy.world()))
         };
         let mut decision = decide(ask);
@@ -126,7 +173,9 @@ impl Gateway {
             Err(refusal) => {
                 if refusal.reason == Reason::PayloadBlocked && !refusal.detail.starts_with("the body") {
                     // What the class forbids may be in the URL, and must stay out of the log too.
-                    lease.amend(|attempt| attempt.exchange.iter_mut().for_each(|exchange| exchange.url = format!("{}/", ask.target)));
+                    lease.amend(|attempt| {
+                        attempt.exchange.iter_mut().for_each(|exchange| exchange.url = format!("{}/", ask.target))
+                    });
                 }
                 lease.refuse(&refusal)?;
                 (None, refusal.grant)
@@ -136,11 +185,20 @@ impl Gateway {
         if let Some((grant, rate)) = grant.and_then(|grant| Some((grant, grant.rules().rate?)))
             && let Err(wait) = self.rates.take(&grant.ticket.id, rate, Instant::now())
         {
-            lease.refuse(&Refusal::by(grant, Reason::RateLimited, format!("the rate of grant {:?} is used up", grant.ticket.id))).map_err(|_| {
-                Failure::Refused { reason: Reason::RateLimited, detail: format!("try again in {wait} s") }
-            })?;
+            lease
+                .refuse(&Refusal::by(
+                    grant,
+                    Reason::RateLimited,
+                    format!("the rate of grant {:?} is used up", grant.ticket.id),
+                ))
+                .map_err(|_| Failure::Refused {
+                    reason: Reason::RateLimited,
+                    detail: format!("try again in {wait} s"),
+                })?;
         }
-        let head = (ask.method.as_str().len() + ask.path.len() + ask.query.map_or(0, str::len) + header_bytes(&ask.headers)) as u64;
+        let head =
+            (ask.method.as_str().len() + ask.path.len() + ask.query.map_or(0, str::len) + header_bytes(&ask.headers))
+                as u64;
         if let Err(budget) = self.account.take_request(grant, head) {
             lease.exceed(Reason::BudgetExceeded, format!("{budget} is used up"))?;
         }
@@ -149,7 +207,13 @@ impl Gateway {
     }
 }
 
-fn vet_response(response: &mut Response<Download>, rules: &RequestRules, fetch: Option<&FetchLimits>, has_body: bool, reads_body: bool) -> Result<(), Failure> {
+fn vet_response(
+    response: &mut Response<Download>,
+    rules: &RequestRules,
+    fetch: Option<&FetchLimits>,
+    has_body: bool,
+    reads_body: bool,
+) -> Result<(), Failure> {
     let (status, lease) = (response.status(), response.body().lease.clone());
     let mut headers = std::mem::take(response.headers_mut());
     if status != StatusCode::SWITCHING_PROTOCOLS {
@@ -163,14 +227,22 @@ fn vet_response(response: &mut Response<Download>, rules: &RequestRules, fetch: 
         let kind = headers.get(header::CONTENT_TYPE).map(HeaderValue::as_bytes);
         // A redirect's or an error's page is not what the grant's types describe.
         let allowed = rules.response_types.iter().filter(|_| status.is_success());
-        if allowed.clone().any(|types| !types.admit(kind.unwrap_or(b"application/octet-stream"))) || fetch.zip(kind).is_some_and(|(limits, kind)| !limits.types.admit(kind)) {
+        if allowed.clone().any(|types| !types.admit(kind.unwrap_or(b"application/octet-stream")))
+            || fetch.zip(kind).is_some_and(|(limits, kind)| !limits.types.admit(kind))
+        {
             let kind = String::from_utf8_lossy(kind.unwrap_or(b"none"));
-            lease.exceed_response(Reason::ResponseTypeDenied, format!("the response's type is not allowed: {:.100}", kind.split(';').next().unwrap_or_default()))?;
+            lease.exceed_response(
+                Reason::ResponseTypeDenied,
+                format!("the response's type is not allowed: {:.100}", kind.split(';').next().unwrap_or_default()),
+            )?;
         }
         let mut codings = headers.get_all(header::CONTENT_ENCODING).iter().filter(|coding| *coding != "identity");
         if reads_body && let Some(coding) = codings.next() {
             let inflater = Inflater::new(coding.as_bytes()).filter(|_| codings.next().is_none());
-            let unknown = || Failure::Refused { reason: Reason::ResponseTypeDenied, detail: "the response has a compression that was not asked for".into() };
+            let unknown = || Failure::Refused {
+                reason: Reason::ResponseTypeDenied,
+                detail: "the response has a compression that was not asked for".into(),
+            };
             download.inflater = Some(Box::new(inflater.ok_or_else(unknown)?));
             headers.remove(header::CONTENT_ENCODING);
             headers.remove(header::CONTENT_LENGTH);
@@ -198,8 +270,13 @@ pub(super) fn strip_hop_by_hop(headers: &mut HeaderMap) {
         HeaderName::from_static("keep-alive"),
         HeaderName::from_static("proxy-connection"),
     ];
-    let options = headers.get_all(header::CONNECTION).iter().flat_map(|value| value.as_bytes().split(|&byte| byte == b',')).map(<[u8]>::trim_ascii);
-    let is_field = |option: &&[u8]| ![&b"keep-alive"[..], b"close", b"te"].iter().any(|known| option.eq_ignore_ascii_case(known));
+    let options = headers
+        .get_all(header::CONNECTION)
+        .iter()
+        .flat_map(|value| value.as_bytes().split(|&byte| byte == b','))
+        .map(<[u8]>::trim_ascii);
+    let is_field =
+        |option: &&[u8]| ![&b"keep-alive"[..], b"close", b"te"].iter().any(|known| option.eq_ignore_ascii_case(known));
     let named: Vec<_> = options.filter(is_field).filter_map(|option| HeaderName::from_bytes(option).ok()).collect();
     if headers.contains_key(header::TRANSFER_ENCODING) {
         headers.remove(header::CONTENT_LENGTH);
@@ -220,7 +297,10 @@ pub(super) fn header_bytes(headers: &HeaderMap) -> usize {
 pub(super) fn logged_url(target: &Target, path: &str, query: Option<&str>) -> String {
     let mut url = format!("{target}{path}");
     let names = query.into_iter().flat_map(|query| query.split('&')).filter_map(|pair| pair.split_once('='));
-    for ((name, _), mark) in names.filter(|(_, value)| !value.trim_matches('=').is_empty()).zip(std::iter::once('?').chain(std::iter::repeat('&'))) {
+    for ((name, _), mark) in names
+        .filter(|(_, value)| !value.trim_matches('=').is_empty())
+        .zip(std::iter::once('?').chain(std::iter::repeat('&')))
+    {
         url.extend([mark.encode_utf8(&mut [0; 4]), name, "="]);
     }
     url.truncate(url.floor_char_boundary(MAX_LOGGED_URL));

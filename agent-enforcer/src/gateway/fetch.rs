@@ -94,8 +94,15 @@ impl FetchError {
     pub fn new(code: Code, url: &str, message: impl Into<String>) -> Self {
         // A URL that is refused for its password is not repeated with it.
         let mut parsed = Url::parse(url).ok().filter(has_credentials);
-        let cleaned = parsed.as_mut().and_then(|parsed| parsed.set_username("").and(parsed.set_password(None)).ok().map(|()| parsed.to_string()));
-        Self { code, message: message.into(), url: cleaned.unwrap_or_else(|| url[..url.floor_char_boundary(8192)].into()), detail: None }
+        let cleaned = parsed.as_mut().and_then(|parsed| {
+            parsed.set_username("").and(parsed.set_password(None)).ok().map(|()| parsed.to_string())
+        });
+        Self {
+            code,
+            message: message.into(),
+            url: cleaned.unwrap_or_else(|| url[..url.floor_char_boundary(8192)].into()),
+            detail: None,
+        }
     }
 
     fn with_detail(self, detail: impl ToString) -> Self {
@@ -150,7 +157,18 @@ impl Gateway {
         loop {
             let (path, query, body) = (hop.url.path(), hop.url.query(), Upload::whole(hop.body.clone()));
             let (target, method, headers) = (hop.target.clone(), hop.method.clone(), hop.headers.clone());
-            let ask = Ask { who, target, method, path, query, headers, body, dialect: Dialect::Either, asked: None, fetch: Some(limits) };
+            let ask = Ask {
+                who,
+                target,
+                method,
+                path,
+                query,
+                headers,
+                body,
+                dialect: Dialect::Either,
+                asked: None,
+                fetch: Some(limits),
+            };
             let failed = |failure| FetchError::of(failure, &hop.target, &hop.url);
             let (head, body) = self.exchange(ask).await.map_err(failed)?.into_parts();
             if head.status.is_success() {
@@ -158,18 +176,36 @@ impl Gateway {
             }
             drop(body);
             if ![301, 302, 303, 307, 308].contains(&head.status.as_u16()) {
-                return Err(FetchError::new(Code::HttpError, hop.url.as_str(), format!("the server answered {}", head.status)).with_detail(head.status.as_u16()));
+                return Err(FetchError::new(
+                    Code::HttpError,
+                    hop.url.as_str(),
+                    format!("the server answered {}", head.status),
+                )
+                .with_detail(head.status.as_u16()));
             }
-            let location = head.headers.get(header::LOCATION).and_then(|location| hop.url.join(str::from_utf8(location.as_bytes()).ok()?).ok());
-            let location = location.ok_or_else(|| FetchError::new(Code::SsrfRedirectInvalid, hop.url.as_str(), "the redirect has no valid Location"))?;
+            let location = head
+                .headers
+                .get(header::LOCATION)
+                .and_then(|location| hop.url.join(str::from_utf8(location.as_bytes()).ok()?).ok());
+            let location = location.ok_or_else(|| {
+                FetchError::new(Code::SsrfRedirectInvalid, hop.url.as_str(), "the redirect has no valid Location")
+            })?;
             visited.push((hop.method.clone(), hop.url.clone()));
             let (target, url) = self.parse(who, location.as_str())?;
             hop.redirect(head.status, target, url);
             if visited.iter().any(|(method, url)| (method, url) == (&hop.method, &hop.url)) {
-                return Err(FetchError::new(Code::SsrfRedirectLoop, hop.url.as_str(), "the redirects lead in a circle"));
+                return Err(FetchError::new(
+                    Code::SsrfRedirectLoop,
+                    hop.url.as_str(),
+                    "the redirects lead in a circle",
+                ));
             }
             if visited.len() as u64 > limits.max_redirects {
-                return Err(FetchError::new(Code::SsrfTooManyRedirects, hop.url.as_str(), format!("more than {} redirects", limits.max_redirects)));
+                return Err(FetchError::new(
+                    Code::SsrfTooManyRedirects,
+                    hop.url.as_str(),
+                    format!("more than {} redirects", limits.max_redirects),
+                ));
             }
         }
     }
@@ -177,8 +213,12 @@ impl Gateway {
     /// A URL that fails here is logged here, since it never becomes a request.
     fn parse(&self, who: Who, text: &str) -> Result<(Target, Url), FetchError> {
         let refusal = match parse_url(text) {
-            Ok((target, _)) if !target.scheme.is_web() => Refusal::new(Reason::SchemeBlocked, "only http and https can be fetched".into()),
-            Ok((_, url)) if has_credentials(&url) => Refusal::new(Reason::InvalidUrl, "the URL holds a user name or password".into()),
+            Ok((target, _)) if !target.scheme.is_web() => {
+                Refusal::new(Reason::SchemeBlocked, "only http and https can be fetched".into())
+            }
+            Ok((_, url)) if has_credentials(&url) => {
+                Refusal::new(Reason::InvalidUrl, "the URL holds a user name or password".into())
+            }
             Ok((target, mut url)) => {
                 url.set_fragment(None);
                 return Ok((target, url));
@@ -205,7 +245,8 @@ impl Hop {
         };
         if target != self.target {
             let kept = [header::ACCEPT, header::ACCEPT_LANGUAGE, header::USER_AGENT, header::CONTENT_TYPE];
-            self.headers = kept.into_iter().filter_map(|name| Some((name.clone(), self.headers.remove(name)?))).collect();
+            self.headers =
+                kept.into_iter().filter_map(|name| Some((name.clone(), self.headers.remove(name)?))).collect();
         }
         if becomes_get {
             (self.method, self.body) = (Method::GET, Bytes::new());
@@ -229,7 +270,9 @@ pub fn headers(given: &BTreeMap<String, String>) -> Result<HeaderMap, String> {
     }
     for (name, value) in given {
         match (HeaderName::try_from(name), HeaderValue::try_from(value)) {
-            (Ok(header::HOST | header::CONTENT_LENGTH), _) => return Err(format!("the header {name:?} follows from the URL and the body")),
+            (Ok(header::HOST | header::CONTENT_LENGTH), _) => {
+                return Err(format!("the header {name:?} follows from the URL and the body"));
+            }
             (Ok(name), Ok(value)) => headers.insert(name, value),
             _ => return Err(format!("the header {name:?} has a character that HTTP does not allow")),
         };
@@ -239,9 +282,11 @@ pub fn headers(given: &BTreeMap<String, String>) -> Result<HeaderMap, String> {
 }
 
 fn page(url: &Url, head: &http::response::Parts, bytes: &[u8], limits: &FetchLimits) -> Page {
-    let content_type = head.headers.get(header::CONTENT_TYPE).map(|kind| String::from_utf8_lossy(kind.as_bytes()).into_owned());
+    let content_type =
+        head.headers.get(header::CONTENT_TYPE).map(|kind| String::from_utf8_lossy(kind.as_bytes()).into_owned());
     let declared = content_type.as_deref().and_then(|kind| kind.parse::<mime::Mime>().ok());
-    let encoding = declared.and_then(|kind| encoding_rs::Encoding::for_label(kind.get_param(mime::CHARSET)?.as_str().as_bytes()));
+    let encoding =
+        declared.and_then(|kind| encoding_rs::Encoding::for_label(kind.get_param(mime::CHARSET)?.as_str().as_bytes()));
     let mut body = encoding.unwrap_or(encoding_rs::UTF_8).decode(bytes).0.into_owned();
     let cut = body.char_indices().nth(limits.max_chars.try_into().unwrap_or(usize::MAX)).map(|(at, _)| at);
     body.truncate(cut.unwrap_or(body.len()));

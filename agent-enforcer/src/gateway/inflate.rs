@@ -41,8 +41,12 @@ impl Inflater {
         }
         let input = self.input.split_to(self.input.len().min(STEP));
         let output = match &mut self.decoder {
-            Decoder::Gzip(decoder) => decoder.write_all(&input).and_then(|()| decoder.flush()).map(|()| decoder.get_mut()),
-            Decoder::Zlib(decoder) => decoder.write_all(&input).and_then(|()| decoder.flush()).map(|()| decoder.get_mut()),
+            Decoder::Gzip(decoder) => {
+                decoder.write_all(&input).and_then(|()| decoder.flush()).map(|()| decoder.get_mut())
+            }
+            Decoder::Zlib(decoder) => {
+                decoder.write_all(&input).and_then(|()| decoder.flush()).map(|()| decoder.get_mut())
+            }
         };
         Ok(Some(std::mem::take(output?).into()))
     }

@@ -143,11 +143,13 @@ impl Lease {
             return Err(failure.clone());
         }
         if let Some((_, time)) = state.deadline.take_if(|(at, _)| *at <= Instant::now()) {
-            let detail = format!("no whole response within {:#}", jiff::SignedDuration::try_from(time).unwrap_or_default());
+            let detail =
+                format!("no whole response within {:#}", jiff::SignedDuration::try_from(time).unwrap_or_default());
             state.exceed_response(Reason::Timeout, detail, self.purpose.via_fetch)?;
         }
         let policy = self.account.policy();
-        let has_ended = state.grant().is_some_and(|grant| grant.end() != Expiry::Never && !grant.is_live(Timestamp::now()));
+        let has_ended =
+            state.grant().is_some_and(|grant| grant.end() != Expiry::Never && !grant.is_live(Timestamp::now()));
         if policy.generation == state.policy.generation && !has_ended {
             return Ok(());
         }
@@ -161,11 +163,22 @@ impl Lease {
         let (contract, world, target) = (policy.in_force()?, policy.world(), &self.purpose.target);
         let grant = match &self.purpose.request {
             None => contract.direct(target, world).ok_or_else(|| {
-                contract.admit(target, world).err().unwrap_or_else(|| Refusal::new(Reason::NameMismatch, format!("{target} is inspected now")))
+                contract
+                    .admit(target, world)
+                    .err()
+                    .unwrap_or_else(|| Refusal::new(Reason::NameMismatch, format!("{target} is inspected now")))
             })?,
             Some((method, path)) => {
                 // The payload was judged when it began to leave.
-                let request = Request { target, method, path, query: None, headers: None, body: Body::Judged, via_fetch: self.purpose.via_fetch };
+                let request = Request {
+                    target,
+                    method,
+                    path,
+                    query: None,
+                    headers: None,
+                    body: Body::Judged,
+                    via_fetch: self.purpose.via_fetch,
+                };
                 contract.decide(&request, world).verdict()?
             }
         };
@@ -188,11 +201,18 @@ impl State {
         if is_excused {
             return Ok(());
         }
-        Err(self.failure.get_or_insert(Failure::Refused { reason: refusal.reason, detail: refusal.detail.clone() }).clone())
+        Err(self
+            .failure
+            .get_or_insert(Failure::Refused { reason: refusal.reason, detail: refusal.detail.clone() })
+            .clone())
     }
 
     fn exceed_response(&mut self, reason: Reason, detail: String, via_fetch: bool) -> Result<(), Failure> {
-        if via_fetch { Err(self.fail(Failure::Refused { reason, detail })) } else { self.refuse(&Refusal::new(reason, detail)) }
+        if via_fetch {
+            Err(self.fail(Failure::Refused { reason, detail }))
+        } else {
+            self.refuse(&Refusal::new(reason, detail))
+        }
     }
 
     fn fail(&mut self, failure: Failure) -> Failure {

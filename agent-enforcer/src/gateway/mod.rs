@@ -29,7 +29,8 @@ use crate::{account::Account, resolver::Resolver};
 /// Bytes of request bodies that one guard may have held back for checking. More requests wait.
 const MAX_HELD_BYTES: usize = 256 << 20;
 
-static CRYPTO: LazyLock<Arc<rustls::crypto::CryptoProvider>> = LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
+static CRYPTO: LazyLock<Arc<rustls::crypto::CryptoProvider>> =
+    LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
 
 pub struct Gateway {
     resolver: Arc<Resolver>,
@@ -55,7 +56,14 @@ pub enum Failure {
 impl Gateway {
     pub fn new(resolver: Arc<Resolver>, authority: Option<Arc<Authority>>) -> Self {
         let (pool, rates) = Default::default();
-        Self { account: resolver.account.clone(), resolver, authority, pool, rates, held: Arc::new(Semaphore::new(MAX_HELD_BYTES)) }
+        Self {
+            account: resolver.account.clone(),
+            resolver,
+            authority,
+            pool,
+            rates,
+            held: Arc::new(Semaphore::new(MAX_HELD_BYTES)),
+        }
     }
 
     /// Closes connections that have been idle too long.

@@ -95,7 +95,11 @@ impl Pool {
                 _ if !is_fit(link.address) => {}
                 Sender::Http1(sender) if !sender.is_closed() => return Some(link),
                 Sender::Http2(sender) if !sender.is_closed() => {
-                    links.push(Link { sender: Sender::Http2(sender.clone()), address: link.address, used: Instant::now() });
+                    links.push(Link {
+                        sender: Sender::Http2(sender.clone()),
+                        address: link.address,
+                        used: Instant::now(),
+                    });
                     *count += 1;
                     return Some(link);
                 }
@@ -123,10 +127,16 @@ impl Pool {
 
 impl Gateway {
     /// `request` has a URI in origin form and a `Host` header.
-    pub(super) async fn send(&self, route: &Route<'_>, dialect: Dialect, mut request: Request<Upload>) -> Result<(Response<Incoming>, Loan), Failure> {
+    pub(super) async fn send(
+        &self,
+        route: &Route<'_>,
+        dialect: Dialect,
+        mut request: Request<Upload>,
+    ) -> Result<(Response<Incoming>, Loan), Failure> {
         let target = &route.lease.purpose.target;
         let key = (target.clone(), dialect);
-        let is_fit = |address| route.policy.contract.may_dial(route.grant, &target.host, address, route.policy.world()).is_ok();
+        let is_fit =
+            |address| route.policy.contract.may_dial(route.grant, &target.host, address, route.policy.world()).is_ok();
         loop {
             let mut reused = self.pool.take(&key, is_fit);
             if let Some(Link { sender: Sender::Http1(sender), .. }) = &mut reused
@@ -135,7 +145,8 @@ impl Gateway {
                 continue;
             }
             // The origin may close an idle connection just as we use it. A request that changes nothing is then sent again.
-            let spare = (reused.is_some() && request.method().is_safe() && request.body().is_end_stream()).then(|| copy(&request));
+            let spare = (reused.is_some() && request.method().is_safe() && request.body().is_end_stream())
+                .then(|| copy(&request));
             let was_reused = reused.is_some();
             let mut link = match reused {
                 Some(link) => link,
@@ -147,12 +158,19 @@ impl Gateway {
                 Sender::Http2(sender) => sender.try_send_request(for_http2(request, target)).await,
             };
             let mut error = match sent {
-                Ok(response) => return Ok((response, Loan(matches!(link.sender, Sender::Http1(_)).then(|| (self.pool.clone(), key, link))))),
+                Ok(response) => {
+                    return Ok((
+                        response,
+                        Loan(matches!(link.sender, Sender::Http1(_)).then(|| (self.pool.clone(), key, link))),
+                    ));
+                }
                 Err(error) => error,
             };
             let unsent = error.take_message().filter(|_| was_reused).map(for_http1);
             let error = error.into_error();
-            request = unsent.or(spare.filter(|_| !error.is_parse())).ok_or_else(|| Failure::transport("the origin gave no valid response", &error))?;
+            request = unsent
+                .or(spare.filter(|_| !error.is_parse()))
+                .ok_or_else(|| Failure::transport("the origin gave no valid response", &error))?;
         }
     }
 
@@ -166,17 +184,26 @@ impl Gateway {
             let (stream, address) = self.dial(route).await?;
             let sender = if target.scheme == Scheme::Https {
                 let name = match &target.host {
-                    Host::Name(name) => ServerName::try_from(name.to_string()).map_err(|error| Failure::transport("the name does not suit TLS", &error))?,
+                    Host::Name(name) => ServerName::try_from(name.to_string())
+                        .map_err(|error| Failure::transport("the name does not suit TLS", &error))?,
                     Host::Address(address) => ServerName::from(*address),
                 };
-                let connector = tokio_rustls::TlsConnector::from(CLIENTS[usize::from(*dialect == Dialect::Http1)].clone());
-                let stream = connector.connect(name, stream).await.map_err(|error| Failure::transport("TLS to the origin failed", &error))?;
+                let connector =
+                    tokio_rustls::TlsConnector::from(CLIENTS[usize::from(*dialect == Dialect::Http1)].clone());
+                let stream = connector
+                    .connect(name, stream)
+                    .await
+                    .map_err(|error| Failure::transport("TLS to the origin failed", &error))?;
                 let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
                 handshake(stream, is_http2).await
             } else {
                 handshake(stream, *dialect == Dialect::Http2).await
             };
-            Ok(Link { sender: sender.map_err(|error| Failure::transport("the origin does not speak HTTP", &error))?, address, used: Instant::now() })
+            Ok(Link {
+                sender: sender.map_err(|error| Failure::transport("the origin does not speak HTTP", &error))?,
+                address,
+                used: Instant::now(),
+            })
         };
         let link = within_connect_time(opening).await?;
         if let Sender::Http2(sender) = &link.sender {
@@ -189,7 +216,8 @@ impl Gateway {
     pub(super) async fn dial(&self, route: &Route<'_>) -> Result<(TcpStream, IpAddr), Failure> {
         let Target { host, port, .. } = &route.lease.purpose.target;
         let mut addresses = self.addresses(route).await?;
-        let check = |&address: &IpAddr| route.policy.contract.may_dial(route.grant, host, address, route.policy.world());
+        let check =
+            |&address: &IpAddr| route.policy.contract.may_dial(route.grant, host, address, route.policy.world());
         if matches!(host, Host::Name(name) if name.is_localhost()) {
             addresses.retain(|address| check(address).is_ok());
         }
@@ -203,7 +231,8 @@ impl Gateway {
         });
         let tries = addresses.into_iter().take(8).map(|address| async move {
             let peer = SocketAddr::new(address.to_canonical(), *port);
-            let socket = TcpSocket::from_std_stream(self.resolver.steward.socket(peer.ip(), SocketType::STREAM)?.into());
+            let socket =
+                TcpSocket::from_std_stream(self.resolver.steward.socket(peer.ip(), SocketType::STREAM)?.into());
             socket.set_nodelay(true)?;
             socket.set_keepalive(true)?;
             socket.connect(peer).await.map(|stream| (stream, address))
@@ -217,7 +246,9 @@ impl Gateway {
     async fn addresses(&self, route: &Route<'_>) -> Result<Vec<IpAddr>, Failure> {
         let name = match &route.lease.purpose.target.host {
             Host::Address(address) => return Ok(vec![*address]),
-            Host::Name(name) if name.is_localhost() => return Ok(vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]),
+            Host::Name(name) if name.is_localhost() => {
+                return Ok(vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]);
+            }
             Host::Name(name) => name,
         };
         let pinned = route.asked.map(|_| self.resolver.steward.pinned(name)).unwrap_or_default();
@@ -231,7 +262,12 @@ impl Gateway {
             resolver::Failure::Unavailable(why) => Failure::Dns(why),
             resolver::Failure::Refused(attempt) => {
                 let rule = attempt.rule.as_ref().map(|rule| &rule.0);
-                let refusal = Refusal { reason: attempt.reason.unwrap_or(Reason::PrivateAddress), detail: attempt.detail.clone().unwrap_or_default(), rule, grant: None };
+                let refusal = Refusal {
+                    reason: attempt.reason.unwrap_or(Reason::PrivateAddress),
+                    detail: attempt.detail.clone().unwrap_or_default(),
+                    rule,
+                    grant: None,
+                };
                 route.lease.refuse(&refusal).err().unwrap_or(Failure::Dns(refusal.detail))
             }
         })
@@ -250,36 +286,48 @@ static CLIENTS: LazyLock<[Arc<ClientConfig>; 2]> = LazyLock::new(|| {
     let roots = Arc::new(roots);
     [&["h2", "http/1.1"][..], &["http/1.1"]].map(|protocols| {
         let builder = ClientConfig::builder_with_provider(super::CRYPTO.clone()).with_safe_default_protocol_versions();
-        let mut config = builder.expect("ring has suites for both versions").with_root_certificates(roots.clone()).with_no_client_auth();
+        let mut config = builder
+            .expect("ring has suites for both versions")
+            .with_root_certificates(roots.clone())
+            .with_no_client_auth();
         config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().into()).collect();
         Arc::new(config)
     })
 });
 
-async fn handshake(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, is_http2: bool) -> hyper::Result<Sender> {
+async fn handshake(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    is_http2: bool,
+) -> hyper::Result<Sender> {
     let stream = TokioIo::new(stream);
     if is_http2 {
         let mut builder = http2::Builder::new(TokioExecutor::new());
-        builder.max_header_list_size(MAX_HEAD_BYTES as u32).initial_stream_window_size(2 << 20).initial_connection_window_size(64 << 20);
+        builder
+            .max_header_list_size(MAX_HEAD_BYTES as u32)
+            .initial_stream_window_size(2 << 20)
+            .initial_connection_window_size(64 << 20);
         let (sender, connection) = builder.handshake(stream).await?;
         tokio::spawn(connection);
         return Ok(Sender::Http2(sender));
     }
-    let (sender, connection) = http1::Builder::new().max_buf_size(super::connection::BUFFER_BYTES).handshake(stream).await?;
+    let (sender, connection) =
+        http1::Builder::new().max_buf_size(super::connection::BUFFER_BYTES).handshake(stream).await?;
     tokio::spawn(connection.with_upgrades());
     Ok(Sender::Http1(sender))
 }
 
 fn copy(request: &Request<Upload>) -> Request<Upload> {
     let mut copy = Request::new(Upload::default());
-    (*copy.method_mut(), *copy.uri_mut(), *copy.headers_mut()) = (request.method().clone(), request.uri().clone(), request.headers().clone());
+    (*copy.method_mut(), *copy.uri_mut(), *copy.headers_mut()) =
+        (request.method().clone(), request.uri().clone(), request.headers().clone());
     copy
 }
 
 /// HTTP/2 has the host in the URI.
 fn for_http2(mut request: Request<Upload>, target: &Target) -> Request<Upload> {
     let mut parts = std::mem::take(request.uri_mut()).into_parts();
-    parts.scheme = Some(if target.scheme == Scheme::Https { http::uri::Scheme::HTTPS } else { http::uri::Scheme::HTTP });
+    parts.scheme =
+        Some(if target.scheme == Scheme::Https { http::uri::Scheme::HTTPS } else { http::uri::Scheme::HTTP });
     parts.authority = request.headers_mut().remove(header::HOST).and_then(|host| host.as_bytes().try_into().ok());
     *request.uri_mut() = Uri::from_parts(parts).unwrap_or_default();
     *request.version_mut() = Version::HTTP_2;

@@ -35,7 +35,10 @@ pub(super) struct Client {
 impl Gateway {
     pub(super) async fn respond(&self, client: &Client, mut request: Request<Incoming>) -> Reply {
         let wants_websocket = request.version() == Version::HTTP_11
-            && request.headers().get(header::UPGRADE).is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"));
+            && request
+                .headers()
+                .get(header::UPGRADE)
+                .is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"));
         let upgrade = wants_websocket.then(|| hyper::upgrade::on(&mut request));
         let (mut head, body) = request.into_parts();
         let (target, url) = match locate(client, &head) {
@@ -55,14 +58,28 @@ impl Gateway {
             _ => Dialect::Either,
         };
         if wants_websocket {
-            headers.extend([(header::UPGRADE, "websocket"), (header::CONNECTION, "upgrade")].map(|(name, value)| (name, HeaderValue::from_static(value))));
+            headers.extend(
+                [(header::UPGRADE, "websocket"), (header::CONNECTION, "upgrade")]
+                    .map(|(name, value)| (name, HeaderValue::from_static(value))),
+            );
         }
         if head.version == Version::HTTP_2 {
             join_cookies(&mut headers);
         }
         let (path, query, asked) = (url.path(), head.uri.query(), Some(client.flow.asked.addr.into()));
         let (who, body) = (client.flow.who, Upload::streamed(body));
-        let ask = Ask { who, target: target.clone(), method: head.method.clone(), path, query, headers, body, dialect, asked, fetch: None };
+        let ask = Ask {
+            who,
+            target: target.clone(),
+            method: head.method.clone(),
+            path,
+            query,
+            headers,
+            body,
+            dialect,
+            asked,
+            fetch: None,
+        };
         let mut response = match self.exchange(ask).await {
             Ok(response) => response,
             Err(failure) => return explain(&failure, &head.method, &logged_url(&target, path, query)),
@@ -72,7 +89,11 @@ impl Gateway {
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             let lease = response.body().lease.clone();
             let Some(upgrade) = upgrade else {
-                return explain(&lease.fail(Failure::Transport("the origin switched protocols unasked".into())), &head.method, path);
+                return explain(
+                    &lease.fail(Failure::Transport("the origin switched protocols unasked".into())),
+                    &head.method,
+                    path,
+                );
             };
             let filters = Filters { scrubber: response.body_mut().scrubber.take(), ..Filters::default() };
             tokio::spawn(switch(upgrade, hyper::upgrade::on(&mut response), lease, filters));
@@ -81,7 +102,12 @@ impl Gateway {
     }
 }
 
-async fn switch(client: hyper::upgrade::OnUpgrade, origin: hyper::upgrade::OnUpgrade, lease: Arc<super::lease::Lease>, filters: Filters) {
+async fn switch(
+    client: hyper::upgrade::OnUpgrade,
+    origin: hyper::upgrade::OnUpgrade,
+    lease: Arc<super::lease::Lease>,
+    filters: Filters,
+) {
     match tokio::try_join!(client, origin) {
         Ok((client, origin)) => tunnel::run(TokioIo::new(client), TokioIo::new(origin), lease, filters).await,
         Err(error) => drop(lease.fail(Failure::transport("the upgrade failed", &error))),
@@ -100,14 +126,25 @@ fn locate(client: &Client, head: &http::request::Parts) -> Result<(Target, url::
     let (scheme, port) = (if client.tls.is_some() { Scheme::Https } else { Scheme::Http }, client.flow.asked.port);
     let in_headers = head.headers.get_all(header::HOST).iter().map(|value| Authority::try_from(value.as_bytes()).ok());
     let mut named = in_headers.chain(head.uri.authority().cloned().map(Some));
-    let first = named.next().unwrap_or_else(|| client.tls.clone().unwrap_or(Host::Address(client.flow.asked.addr.into())).to_string().parse().ok());
-    let authority = first.filter(|authority| !authority.as_str().contains('@')).ok_or_else(|| invalid("the Host header is malformed"))?;
+    let first = named.next().unwrap_or_else(|| {
+        client.tls.clone().unwrap_or(Host::Address(client.flow.asked.addr.into())).to_string().parse().ok()
+    });
+    let authority = first
+        .filter(|authority| !authority.as_str().contains('@'))
+        .ok_or_else(|| invalid("the Host header is malformed"))?;
     let (target, url) = parse_url(&format!("{}://{}:{port}{}", scheme.as_str(), authority.host(), head.uri.path()))?;
-    if named.any(|other| other.as_ref() != Some(&authority)) || authority.port_u16().is_some_and(|named| named != port) {
-        return Err(Refusal::new(Reason::NameMismatch, format!("the request names another host or port than {target}")));
+    if named.any(|other| other.as_ref() != Some(&authority)) || authority.port_u16().is_some_and(|named| named != port)
+    {
+        return Err(Refusal::new(
+            Reason::NameMismatch,
+            format!("the request names another host or port than {target}"),
+        ));
     }
     match &client.tls {
-        Some(host) if *host != target.host => Err(Refusal::new(Reason::NameMismatch, format!("TLS was set up for {host}, but the request is for {}", target.host))),
+        Some(host) if *host != target.host => Err(Refusal::new(
+            Reason::NameMismatch,
+            format!("TLS was set up for {host}, but the request is for {}", target.host),
+        )),
         _ => Ok((target, url)),
     }
 }
@@ -128,7 +165,10 @@ fn explain(failure: &Failure, method: &Method, url: &str) -> Reply {
         Failure::Refused { reason, .. } => (StatusCode::FORBIDDEN, "PolicyViolation", Some(reason.as_str())),
         Failure::Dns(_) | Failure::Transport(_) => (StatusCode::BAD_GATEWAY, "BadGateway", None),
     };
-    let mut response = json_reply(status, &json!({ "error": error, "reason": reason, "detail": failure.to_string(), "url": url, "method": method.as_str() }));
+    let mut response = json_reply(
+        status,
+        &json!({ "error": error, "reason": reason, "detail": failure.to_string(), "url": url, "method": method.as_str() }),
+    );
     if let Some(reason) = reason {
         response.headers_mut().insert("x-agentguard-block", HeaderValue::from_static("1"));
         response.headers_mut().insert("x-agentguard-reason", HeaderValue::from_static(reason));

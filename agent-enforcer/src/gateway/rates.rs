@@ -18,7 +18,9 @@ impl Rates {
         let recent = all.entry(id.to_owned()).or_default();
         while recent.pop_front_if(|began| now.duration_since(*began) >= rate.period).is_some() {}
         match recent.front() {
-            Some(oldest) if recent.len() as u64 >= rate.count => Err((rate.period - now.duration_since(*oldest)).as_secs() + 1),
+            Some(oldest) if recent.len() as u64 >= rate.count => {
+                Err((rate.period - now.duration_since(*oldest)).as_secs() + 1)
+            }
             _ => {
                 recent.push_back(now);
                 Ok(())

@@ -45,7 +45,11 @@ impl Scrubber {
     }
 
     pub fn blank(&self, bytes: &mut [u8]) -> bool {
-        let found: Vec<_> = self.secrets.iter().flat_map(|secret| memmem::find_iter(bytes, secret).map(|at| at..at + secret.len())).collect();
+        let found: Vec<_> = self
+            .secrets
+            .iter()
+            .flat_map(|secret| memmem::find_iter(bytes, secret).map(|at| at..at + secret.len()))
+            .collect();
         found.iter().for_each(|range| bytes[range.clone()].fill(b'*'));
         !found.is_empty()
     }

@@ -10,7 +10,12 @@ pub const BUNDLE: &str = "ca-bundle.pem";
 pub const KEYSTORE: &str = "ca-bundle.jks";
 
 /// Where distributions keep their roots.
-pub const SYSTEM_BUNDLES: &[&str] = &["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"];
+pub const SYSTEM_BUNDLES: &[&str] = &[
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
 pub const SYSTEM_KEYSTORES: &[&str] = &["/etc/ssl/certs/java/cacerts", "/etc/pki/ca-trust/extracted/java/cacerts"];
 
 /// Each names a PEM file of roots to some family of clients.
@@ -56,7 +61,8 @@ fn files(authority: &str, roots: impl IntoIterator<Item = CertificateDer<'static
 
 /// Writes both files for anyone to read.
 pub fn write(dir: &Path, authority: &str, roots: impl IntoIterator<Item = CertificateDer<'static>>) -> io::Result<()> {
-    let missing: Vec<_> = dir.ancestors().filter(|dir| dir.file_name().is_some()).take_while(|dir| !dir.exists()).collect();
+    let missing: Vec<_> =
+        dir.ancestors().filter(|dir| dir.file_name().is_some()).take_while(|dir| !dir.exists()).collect();
     fs::create_dir_all(dir)?;
     // Whatever the umask is.
     missing.into_iter().chain([dir]).try_for_each(|dir| fs::set_permissions(dir, fs::Permissions::from_mode(0o755)))?;
@@ -68,7 +74,8 @@ pub fn write(dir: &Path, authority: &str, roots: impl IntoIterator<Item = Certif
 
 /// For a workload that finds the files in `dir`. `java_options` is its own `JAVA_TOOL_OPTIONS`.
 pub fn environment(dir: &Path, java_options: Option<&std::ffi::OsStr>) -> Vec<(&'static str, OsString)> {
-    let mut java = java_options.map(|options| [options, " ".as_ref()].into_iter().collect::<OsString>()).unwrap_or_default();
+    let mut java =
+        java_options.map(|options| [options, " ".as_ref()].into_iter().collect::<OsString>()).unwrap_or_default();
     java.push(format!("-Djavax.net.ssl.trustStore={}", dir.join(KEYSTORE).display()));
     VARIABLES.iter().map(|&name| (name, dir.join(BUNDLE).into())).chain([("JAVA_TOOL_OPTIONS", java)]).collect()
 }
@@ -90,11 +97,16 @@ fn keystore(certificates: &[CertificateDer<'_>]) -> Vec<u8> {
     let mut store = [0xfeed_feed, 2, certificates.len() as u32].map(u32::to_be_bytes).concat();
     for (number, certificate) in certificates.iter().enumerate() {
         let (alias, date, len) = (text(&format!("root{number}")), [0; 8], (certificate.len() as u32).to_be_bytes());
-        store.extend([&TRUSTED_CERTIFICATE.to_be_bytes()[..], &alias, &date, &text("X.509"), &len, certificate].concat());
+        store.extend(
+            [&TRUSTED_CERTIFICATE.to_be_bytes()[..], &alias, &date, &text("X.509"), &len, certificate].concat(),
+        );
     }
     let password: Vec<u8> = "changeit".encode_utf16().flat_map(u16::to_be_bytes).collect();
     // The format fixes both the salt and the hash.
-    let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA1_FOR_LEGACY_USE_ONLY, &[&password, &b"Mighty Aphrodite"[..], &store].concat());
+    let digest = aws_lc_rs::digest::digest(
+        &aws_lc_rs::digest::SHA1_FOR_LEGACY_USE_ONLY,
+        &[&password, &b"Mighty Aphrodite"[..], &store].concat(),
+    );
     store.extend_from_slice(digest.as_ref());
     store
 }

@@ -19,11 +19,19 @@ pub(super) struct Filters {
     pub scrubber: Option<Scrubber>,
 }
 
-pub(super) async fn run(client: impl AsyncRead + AsyncWrite, origin: impl AsyncRead + AsyncWrite, lease: Arc<Lease>, mut filters: Filters) {
+pub(super) async fn run(
+    client: impl AsyncRead + AsyncWrite,
+    origin: impl AsyncRead + AsyncWrite,
+    lease: Arc<Lease>,
+    mut filters: Filters,
+) {
     let ((from_client, to_client), (from_origin, to_origin)) = (tokio::io::split(client), tokio::io::split(origin));
     let out = copy(from_client, to_origin, |data| {
         if filters.hello.as_mut().is_some_and(|reader| !matches!(reader.read(data), Status::Reading | Status::Done)) {
-            return Err(Failure::Refused { reason: Reason::NameMismatch, detail: "a second ClientHello names another host".into() });
+            return Err(Failure::Refused {
+                reason: Reason::NameMismatch,
+                detail: "a second ClientHello names another host".into(),
+            });
         }
         lease.send(data.len())
     });

@@ -67,7 +67,10 @@ impl Upload {
             }
             Ok((held, permit, false))
         };
-        let too_slow = || Failure::Refused { reason: Reason::Timeout, detail: format!("the body did not arrive within {HOLD_TIME:?}") };
+        let too_slow = || Failure::Refused {
+            reason: Reason::Timeout,
+            detail: format!("the body did not arrive within {HOLD_TIME:?}"),
+        };
         let (held, permit, is_whole) = tokio::time::timeout(HOLD_TIME, read).await.map_err(|_| too_slow())??;
         (self.held, self._memory) = (held.freeze(), permit);
         self.rest.take_if(|_| is_whole);
@@ -81,7 +84,10 @@ impl Upload {
 
     pub fn discard(self) {
         if let Some(mut rest) = self.rest {
-            tokio::spawn(tokio::time::timeout(DISCARD_TIME, async move { while let Some(Ok(_)) = rest.frame().await {} }));
+            tokio::spawn(tokio::time::timeout(
+                DISCARD_TIME,
+                async move { while let Some(Ok(_)) = rest.frame().await {} },
+            ));
         }
     }
 
@@ -89,7 +95,9 @@ impl Upload {
         let charge = |lease: &Option<Arc<Lease>>, bytes| lease.as_ref().map_or(Ok(()), |lease| lease.send(bytes));
         while self.held.is_empty() {
             let Some(rest) = &mut self.rest else { return Poll::Ready(Ok(None)) };
-            let frame = ready!(Pin::new(rest).poll_frame(cx)).transpose().map_err(|error| Failure::transport("the client's body broke off", &error))?;
+            let frame = ready!(Pin::new(rest).poll_frame(cx))
+                .transpose()
+                .map_err(|error| Failure::transport("the client's body broke off", &error))?;
             match frame.map(Frame::into_data) {
                 Some(Ok(data)) => self.held = data,
                 Some(Err(frame)) if self.keeps_trailers => {

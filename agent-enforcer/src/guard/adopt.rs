@@ -27,14 +27,23 @@ impl Engine {
             counters.lost.add(counters.noted.get().saturating_sub(counters.settled.get()) + counters.in_flight.get());
             counters.settled.set(counters.noted.get());
             counters.in_flight.set(0);
-            let adopted = self.store.load(id).doing(format_args!("read the state of guard {}", id.0)).and_then(|saved| {
-                let cgroup = Cgroup::reopen(&saved.spec.cgroup, saved.cgroup_id)?;
-                let config = self.kernel.configs.get(&saved.cgroup_id).ok().flatten().filter(|config| config.guard == id && cgroup.exists());
-                in_use.extend(config.map(|config| config.generation));
-                self.adopt(saved, cgroup, config).map(|guard| gone.extend(config.is_none().then_some(guard)))
-            });
+            let adopted =
+                self.store.load(id).doing(format_args!("read the state of guard {}", id.0)).and_then(|saved| {
+                    let cgroup = Cgroup::reopen(&saved.spec.cgroup, saved.cgroup_id)?;
+                    let config = self
+                        .kernel
+                        .configs
+                        .get(&saved.cgroup_id)
+                        .ok()
+                        .flatten()
+                        .filter(|config| config.guard == id && cgroup.exists());
+                    in_use.extend(config.map(|config| config.generation));
+                    self.adopt(saved, cgroup, config).map(|guard| gone.extend(config.is_none().then_some(guard)))
+                });
             if let Err(error) = adopted {
-                tracing::error!("{error}; that guard keeps its last rules, without DNS, until its cgroup is detached or removed");
+                tracing::error!(
+                    "{error}; that guard keeps its last rules, without DNS, until its cgroup is detached or removed"
+                );
                 is_all_known = false;
             }
         }
@@ -53,16 +62,39 @@ impl Engine {
 
     /// A guard that is no longer `in_kernel` is adopted too, so that its unread events get their names.
     fn adopt(self: &Arc<Self>, saved: Saved, cgroup: Cgroup, in_kernel: Option<Config>) -> Result<Arc<Guard>> {
-        let Saved { id, netns_id, started, spec, amendments, generation, since, own, meters, authority, name_key, .. } = saved;
-        let config = in_kernel.unwrap_or(Config { guard: id, generation, name_key: NameKey(name_key), ..Config::default() });
+        let Saved {
+            id, netns_id, started, spec, amendments, generation, since, own, meters, authority, name_key, ..
+        } = saved;
+        let config =
+            in_kernel.unwrap_or(Config { guard: id, generation, name_key: NameKey(name_key), ..Config::default() });
         let contract = self.contract(amendments.apply(&spec.bundle))?;
         let logs = self.logs_for(&spec).unwrap_or_else(|_| vec![self.log.clone()]);
         let own_netns = Netns::own().doing("open the network namespace")?;
-        let theirs = || cgroup.processes().into_iter().filter_map(|pid| Netns::of_process(pid).ok()).find(|netns| netns.id() == netns_id);
+        let theirs = || {
+            cgroup
+                .processes()
+                .into_iter()
+                .filter_map(|pid| Netns::of_process(pid).ok())
+                .find(|netns| netns.id() == netns_id)
+        };
         let netns = (own_netns.id() != netns_id).then(theirs).flatten().unwrap_or(own_netns);
-        let authority = authority.map(Authority::restore).transpose().map_err(|error| Error::new("restore a certificate authority", error.to_string()))?;
+        let authority = authority
+            .map(Authority::restore)
+            .transpose()
+            .map_err(|error| Error::new("restore a certificate authority", error.to_string()))?;
         let policy = Policy { contract, own: own.into(), revoked: amendments.revoked, generation: config.generation };
-        let parts = Parts { config, cgroup, netns, spec, amendments, policy: policy.clone(), logs, started, meters, authority: authority.unwrap_or_default() };
+        let parts = Parts {
+            config,
+            cgroup,
+            netns,
+            spec,
+            amendments,
+            policy: policy.clone(),
+            logs,
+            started,
+            meters,
+            authority: authority.unwrap_or_default(),
+        };
         let guard = Arc::new(Guard::assemble(self, parts));
         let mut setup = guard.setup.lock();
         {
@@ -101,11 +133,18 @@ impl Engine {
     fn collect_garbage(&self, is_garbage: impl Fn(u32) -> bool) {
         let kernel = &self.kernel;
         let erased = [
-            kernel.ranges.remove_all(&kernel.ranges.keys().filter(|key| is_garbage(key.generation)).collect::<Vec<_>>()),
+            kernel
+                .ranges
+                .remove_all(&kernel.ranges.keys().filter(|key| is_garbage(key.generation)).collect::<Vec<_>>()),
             kernel.ports.remove_all(&kernel.ports.keys().filter(|key| is_garbage(key.generation)).collect::<Vec<_>>()),
             kernel.pins.remove_all(&kernel.pins.keys().filter(|key| is_garbage(key.generation)).collect::<Vec<_>>()),
-            kernel.shared.remove_all(&kernel.shared.keys().filter(|key| self.guard(key.guard).is_none()).collect::<Vec<_>>()),
+            kernel
+                .shared
+                .remove_all(&kernel.shared.keys().filter(|key| self.guard(key.guard).is_none()).collect::<Vec<_>>()),
         ];
-        erased.into_iter().filter_map(std::result::Result::err).for_each(|error| tracing::warn!("cannot erase old rules: {error}"));
+        erased
+            .into_iter()
+            .filter_map(std::result::Result::err)
+            .for_each(|error| tracing::warn!("cannot erase old rules: {error}"));
     }
 }

@@ -88,7 +88,15 @@ impl Book {
     }
 
     /// Makes a pin last until `until` at least. Returns when it lapses, if that is news.
-    pub fn extend(&mut self, id: NameId, name: &HostName, addr: Addr, until: u32, terms: &mut Terms<'_>, changes: &mut Changes) -> Option<u32> {
+    pub fn extend(
+        &mut self,
+        id: NameId,
+        name: &HostName,
+        addr: Addr,
+        until: u32,
+        terms: &mut Terms<'_>,
+        changes: &mut Changes,
+    ) -> Option<u32> {
         if self.until_of(id, addr).is_some_and(|known| known >= until) {
             return None;
         }
@@ -100,7 +108,8 @@ impl Book {
 
     /// Notes a pin without making entries; `rebuild` makes them.
     pub fn set(&mut self, id: NameId, name: &HostName, addr: Addr, until: u32) {
-        let named = self.names.entry(id).or_insert_with(|| Named { name: name.clone(), pins: SmallVec::new(), used: false });
+        let named =
+            self.names.entry(id).or_insert_with(|| Named { name: name.clone(), pins: SmallVec::new(), used: false });
         match named.pins.binary_search_by_key(&addr.0, |(pinned, _)| pinned.0) {
             Ok(at) => named.pins[at].1 = until,
             Err(at) => {
@@ -113,7 +122,11 @@ impl Book {
     /// Every entry of a new generation.
     pub fn rebuild(&mut self, terms: &mut Terms<'_>) -> Vec<(PinKey, Slot)> {
         (self.addresses, self.review_at) = (HashMap::default(), PERMANENT);
-        let mut pins: Vec<_> = self.names.iter().flat_map(|(&id, named)| named.pins.iter().map(move |&(addr, until)| (until, id, addr))).collect();
+        let mut pins: Vec<_> = self
+            .names
+            .iter()
+            .flat_map(|(&id, named)| named.pins.iter().map(move |&(addr, until)| (until, id, addr)))
+            .collect();
         pins.sort_unstable_by_key(|&(until, ..)| until);
         let mut entries = Vec::with_capacity(2 * pins.len());
         for (_, id, addr) in pins {
@@ -130,11 +143,15 @@ impl Book {
     /// The keys of every entry that `terms`' generation has.
     pub fn keys(&self, terms: &mut Terms<'_>) -> Vec<PinKey> {
         let mut keys = Vec::with_capacity(2 * self.count);
-        for (id, addr) in self.names.iter().flat_map(|(&id, named)| named.pins.iter().map(move |&(addr, _)| (id, addr))) {
+        for (id, addr) in self.names.iter().flat_map(|(&id, named)| named.pins.iter().map(move |&(addr, _)| (id, addr)))
+        {
             keys.extend(name_entries(id, addr, &self.spans(id, addr, terms), terms).map(|(key, _)| key));
         }
         for &addr in self.addresses.keys() {
-            keys.extend(compile::pin_entries(terms.generation, addr, NameId::NONE, &self.summary(addr, terms)).map(|(key, _)| key));
+            keys.extend(
+                compile::pin_entries(terms.generation, addr, NameId::NONE, &self.summary(addr, terms))
+                    .map(|(key, _)| key),
+            );
         }
         keys
     }
@@ -162,7 +179,9 @@ impl Book {
 
     /// The names in use that have a pin about to lapse. Each is given once for each time that it is used.
     pub fn take_due(&mut self, boot_secs: u32) -> Vec<HostName> {
-        let is_due = |named: &&mut Named| named.used && named.pins.iter().any(|(_, until)| (boot_secs..boot_secs + REFRESH_AHEAD).contains(until));
+        let is_due = |named: &&mut Named| {
+            named.used && named.pins.iter().any(|(_, until)| (boot_secs..boot_secs + REFRESH_AHEAD).contains(until))
+        };
         let due = self.names.values_mut().filter(is_due);
         due.map(|named| (named.used = false, named.name.clone()).1).collect()
     }
@@ -227,7 +246,8 @@ impl Book {
             }
         }
         let now = Now { unix_ns: terms.world.now.as_nanosecond() as u64, boot_secs: terms.boot_secs };
-        self.addresses.insert(addr, Tenants { latest: id, shared: Some(Box::new(compile::merge(&before, spans, now))) });
+        self.addresses
+            .insert(addr, Tenants { latest: id, shared: Some(Box::new(compile::merge(&before, spans, now))) });
         before
     }
 
@@ -242,15 +262,32 @@ impl Book {
         let until = self.until_of(id, addr).unwrap_or(0);
         let openings = terms.contract.openings(&self.names[&id].name, addr.into(), terms.world).unwrap_or_default();
         let slot = |grant, lane, meter| Slot { name: id, until, ..compile::slot(grant, lane, meter) };
-        openings.into_iter().map(|opening| Span { protocol: opening.protocol, ports: opening.ports, slot: slot(opening.grant, opening.lane, (terms.meter)(opening.grant)) }).collect()
+        openings
+            .into_iter()
+            .map(|opening| Span {
+                protocol: opening.protocol,
+                ports: opening.ports,
+                slot: slot(opening.grant, opening.lane, (terms.meter)(opening.grant)),
+            })
+            .collect()
     }
 }
 
-fn name_entries(id: NameId, addr: Addr, spans: &[Span], terms: &Terms<'_>) -> impl Iterator<Item = (PinKey, Slot)> + use<> {
+fn name_entries(
+    id: NameId,
+    addr: Addr,
+    spans: &[Span],
+    terms: &Terms<'_>,
+) -> impl Iterator<Item = (PinKey, Slot)> + use<> {
     // In audit mode the kernel must tell a name that the resolver has passed from one that it has not seen.
-    let seen = Span { protocol: protocol::TCP, ports: Ports::ALL, slot: Slot { name: id, lane: Lane::Closed, ..Slot::CLOSED } };
+    let seen = Span {
+        protocol: protocol::TCP,
+        ports: Ports::ALL,
+        slot: Slot { name: id, lane: Lane::Closed, ..Slot::CLOSED },
+    };
     let seen = (terms.contract.mode == Mode::Audit).then_some(seen);
-    let tcp: SmallVec<[Span; 2]> = seen.into_iter().chain(spans.iter().copied().filter(|span| span.protocol == protocol::TCP)).collect();
+    let tcp: SmallVec<[Span; 2]> =
+        seen.into_iter().chain(spans.iter().copied().filter(|span| span.protocol == protocol::TCP)).collect();
     compile::pin_entries(terms.generation, addr, id, &tcp).collect::<SmallVec<[_; 2]>>().into_iter()
 }
 

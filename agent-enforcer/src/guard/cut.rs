@@ -38,7 +38,10 @@ impl Engine {
         let diag = Diag::open(&guards[0].netns())?;
         for socket in diag.sockets(&self.kernel, protocol::TCP)? {
             // The lock keeps the generation from being replaced, and then erased, under the verdict.
-            if by_id.get(&socket.state.guard).is_some_and(|guard| self.is_refused(&guard.rules.state.lock().config, &socket.state)) {
+            if by_id
+                .get(&socket.state.guard)
+                .is_some_and(|guard| self.is_refused(&guard.rules.state.lock().config, &socket.state))
+            {
                 // The reset passes the packet hook, which judges the socket too and reports it.
                 diag.destroy(&socket)?;
             }
@@ -49,8 +52,11 @@ impl Engine {
     fn is_refused(&self, config: &Config, socket: &Socket) -> bool {
         match socket.role {
             Role::Cut => true,
-            Role::Direct | Role::Inbound if config.generation != 0 && judge::is_stale(&*self.kernel, config, socket) => {
-                judge::again(&*self.kernel, config, socket, &mut { Slot::CLOSED }).is_err_and(|reason| !config.excuses(reason))
+            Role::Direct | Role::Inbound
+                if config.generation != 0 && judge::is_stale(&*self.kernel, config, socket) =>
+            {
+                judge::again(&*self.kernel, config, socket, &mut { Slot::CLOSED })
+                    .is_err_and(|reason| !config.excuses(reason))
             }
             _ => false,
         }

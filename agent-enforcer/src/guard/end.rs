@@ -40,7 +40,9 @@ impl Engine {
             // With no event at all there was no connection, and `run -- true` is spared the listing.
             let has_connected = counters.produced.get() + counters.lost.get() > 0;
             let closed = match ending {
-                Ending::Detached => self.account_for_open(guard).and_then(|()| Kernel::detach(guard.cgroup()).map_err(io::Error::other)),
+                Ending::Detached => {
+                    self.account_for_open(guard).and_then(|()| Kernel::detach(guard.cgroup()).map_err(io::Error::other))
+                }
                 _ if has_connected => self.close_lingering(guard),
                 _ => Ok(()),
             };
@@ -64,11 +66,11 @@ impl Engine {
     }
 
     /// Undoes a guard that never became whole.
-    pub(super) fn abandon(&self, guard: &Arc<Guard>, why: &kernel::Error) {
-        let mut setup = guard.setup.lock();
+    pub(super) fn abandon(&self, guard: &Guard, setup: &mut super::instance::Setup, why: &kernel::Error) {
         setup.site = None;
-        Kernel::detach(guard.cgroup()).unwrap_or_else(|error| tracing::warn!("{error}"));
-        self.release(guard, &mut setup);
+        // A cgroup that has gone has no hooks left to take off.
+        Kernel::detach(guard.cgroup()).unwrap_or_else(|error| tracing::debug!("{error}"));
+        self.release(guard, setup);
         self.close_journal(guard.id, &guard.account, None, Some(format!("the guard could not be raised: {why}")));
     }
 
@@ -80,11 +82,23 @@ impl Engine {
     }
 
     /// Returns why the log is behind, if it is. The records then wait for it.
-    fn close_journal(&self, id: GuardId, account: &Arc<Account>, exit_status: Option<i32>, detail: Option<String>) -> (Totals, Option<String>) {
+    fn close_journal(
+        &self,
+        id: GuardId,
+        account: &Arc<Account>,
+        exit_status: Option<i32>,
+        detail: Option<String>,
+    ) -> (Totals, Option<String>) {
         // The totals are complete only after this flush. If it fails, the next one tells.
         let _ = account.flush();
         let totals = Totals::of(account.counters());
-        let end = Record { phase: Some(Phase::End), exit_status, detail, totals: Some(Box::new(totals)), ..Record::new(EventKind::Run, Timestamp::now()) };
+        let end = Record {
+            phase: Some(Phase::End),
+            exit_status,
+            detail,
+            totals: Some(Box::new(totals)),
+            ..Record::new(EventKind::Run, Timestamp::now())
+        };
         account.journal.announce(end);
         let flushed = account.flush();
         match &flushed {
@@ -105,8 +119,12 @@ impl Engine {
         let deadline = Instant::now() + LINGER;
         loop {
             let mut sockets = diag.sockets(&self.kernel, protocol::TCP)?;
-            sockets.retain(|socket| socket.state.guard == guard.id && matches!(socket.state.role, Role::Direct | Role::Inbound | Role::Cut));
-            if Instant::now() >= deadline || sockets.iter().all(|socket| socket.unacknowledged <= 1 || socket.state.role == Role::Cut) {
+            sockets.retain(|socket| {
+                socket.state.guard == guard.id && matches!(socket.state.role, Role::Direct | Role::Inbound | Role::Cut)
+            });
+            if Instant::now() >= deadline
+                || sockets.iter().all(|socket| socket.unacknowledged <= 1 || socket.state.role == Role::Cut)
+            {
                 return sockets.iter().try_for_each(|socket| diag.destroy(socket));
             }
             std::thread::sleep(Duration::from_millis(5));
@@ -135,7 +153,12 @@ impl Engine {
                     detail: Some("still open when the guard was detached; bytes in are not known".into()),
                     ..Attempt::new(EventKind::Close, state.who)
                 };
-                guard.account.journal.note(guard.account.counters(), attempt, Timestamp::now(), Some((state.bytes_out, state.bytes_in)));
+                guard.account.journal.note(
+                    guard.account.counters(),
+                    attempt,
+                    Timestamp::now(),
+                    Some((state.bytes_out, state.bytes_in)),
+                );
             }
         }
         Ok(())

@@ -42,7 +42,8 @@ impl Engine {
     fn take(&self, guard: &Guard, event: &Event, name: Option<&[u8]>) {
         let counters = guard.account.counters();
         let time = Timestamp::from_nanosecond(event.time.into()).unwrap_or_default();
-        let bytes = (event.kind == EventKind::Close || event.bytes_out > 0).then_some((event.bytes_out, event.bytes_in));
+        let bytes =
+            (event.kind == EventKind::Close || event.bytes_out > 0).then_some((event.bytes_out, event.bytes_in));
         guard.account.journal.note(counters, guard.attempt(event, name), time, bytes);
         counters.consumed.add(1);
         if event.cut {
@@ -69,7 +70,9 @@ impl Guard {
             attempt.rule = Some(Rule(LISTEN.clone()));
         } else if let Some((ticket, is_revoked)) = state.ticket(event.rule) {
             attempt.rule = Some(Rule(ticket.clone()));
-            if *is_revoked && attempt.reason.is_some_and(|reason| matches!(reason, Reason::GrantExpired | Reason::NotInAllowlist)) {
+            if *is_revoked
+                && attempt.reason.is_some_and(|reason| matches!(reason, Reason::GrantExpired | Reason::NotInAllowlist))
+            {
                 attempt.reason = Some(Reason::Revoked);
             }
         }
@@ -77,7 +80,8 @@ impl Guard {
         // put another host's name on traffic that was allowed.
         let guess = !event.inbound && (!is_allowed || (event.rule == RuleKey::NONE && event.name == NameId::NONE));
         let known = state.book.name_of(event.name, peer.addr, guess && server_name.is_none());
-        attempt.host = server_name.map(CompactString::from_utf8_lossy).or_else(|| known.map(|name| name.as_str().into()));
+        attempt.host =
+            server_name.map(CompactString::from_utf8_lossy).or_else(|| known.map(|name| name.as_str().into()));
         if attempt.reason == Some(Reason::NameMismatch) {
             let host = server_name.and_then(|_| HostName::from_ascii(attempt.host.as_deref()?)).map(Host::Name);
             if let Some(entry) = host.and_then(|host| state.policy.contract.denying(&host)) {
@@ -102,9 +106,15 @@ impl Guard {
             (Reason::BudgetExceeded, EventKind::Connect, _) => "max_connections is used up".into(),
             (Reason::BudgetExceeded, ..) => "max_bytes_out is used up".into(),
             (Reason::ProtocolBlocked, EventKind::Tls, _) => "the stream is not TLS".into(),
-            (Reason::ProtocolBlocked, _, protocol::FAMILY) => format!("a socket of address family {} could bypass the guard", event.peer.port),
-            (Reason::ProtocolBlocked, _, protocol::IGMP) => "joining a multicast group sends packets that no grant can cover".into(),
-            (Reason::ProtocolBlocked, _, protocol::TCP | protocol::UDP) => "a raw socket, IP options, or a loopback address on another interface".into(),
+            (Reason::ProtocolBlocked, _, protocol::FAMILY) => {
+                format!("a socket of address family {} could bypass the guard", event.peer.port)
+            }
+            (Reason::ProtocolBlocked, _, protocol::IGMP) => {
+                "joining a multicast group sends packets that no grant can cover".into()
+            }
+            (Reason::ProtocolBlocked, _, protocol::TCP | protocol::UDP) => {
+                "a raw socket, IP options, or a loopback address on another interface".into()
+            }
             (Reason::ProtocolBlocked, _, protocol::UNIX) => self.unix_name(event.bytes_in),
             _ => return None,
         })

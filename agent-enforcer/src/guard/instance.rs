@@ -1,10 +1,8 @@
 //! One guard: a contract in force on a cgroup subtree.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use agent_enforcer_common::{Addr, Config, EventKind, GuardId, NameKey, SharedSocket};
@@ -72,9 +70,10 @@ pub(super) struct Parts {
     pub authority: Authority,
 }
 
-pub(super) fn new_config(guard: GuardId, spec: &Spec) -> kernel::Result<Config> {
+pub(super) fn new_config(guard: GuardId, spec: &Spec, is_alone: bool) -> kernel::Result<Config> {
     let key = crate::sys::random::<16>().doing("make a key")?;
-    let flags = if spec.unix_sockets.is_some() { Config::OWN_UNIX_ONLY } else { 0 };
+    let flags =
+        if spec.unix_sockets.is_some() { Config::OWN_UNIX_ONLY } else { 0 } | if is_alone { Config::ALONE } else { 0 };
     Ok(Config { guard, flags, name_key: NameKey(bytemuck::cast(key)), epoch: kernel::boot_ns(), ..Config::default() })
 }
 
@@ -87,10 +86,36 @@ impl Guard {
         let journal = Journal::new(&policy.contract.agent, &spec.run_id, logs, engine.observer.clone());
         let account = Arc::new(Account::new(policy, journal, meters.clone()));
         let state = Mutex::new(State::new(config, account.policy(), engine.store.pin_file(id)));
-        let rules = Arc::new(Rules { kernel: engine.kernel.clone(), cgroup, meters, netns: Arc::new(netns).into(), max_pins: spec.max_pins.unwrap_or(engine.max_pins), state });
+        let rules = Arc::new(Rules {
+            kernel: engine.kernel.clone(),
+            cgroup,
+            meters,
+            netns: Arc::new(netns).into(),
+            max_pins: spec.max_pins.unwrap_or(engine.max_pins),
+            state,
+        });
         let origin = spec.origin;
-        let setup = Mutex::new(Setup { spec, amendments, site: None, settings: None, since: started, lost_seen: 0, summary: None, shared: HashSet::default() });
-        Self { id, origin, started, account, rules, authority: Arc::new(authority), setup, needs_cut: false.into(), unserved: false.into() }
+        let setup = Mutex::new(Setup {
+            spec,
+            amendments,
+            site: None,
+            settings: None,
+            since: started,
+            lost_seen: 0,
+            summary: None,
+            shared: HashSet::default(),
+        });
+        Self {
+            id,
+            origin,
+            started,
+            account,
+            rules,
+            authority: Arc::new(authority),
+            setup,
+            needs_cut: false.into(),
+            unserved: false.into(),
+        }
     }
 
     pub fn agent(&self) -> &str {
@@ -135,20 +160,34 @@ impl Guard {
 
     /// The certificate that the workload must trust, if its contract has any use for the gateway.
     pub fn certificate(&self) -> kernel::Result<Option<String>> {
-        let made = self.account.policy().contract.needs_gateway().then(|| self.authority.certificate().map(str::to_owned));
+        let made =
+            self.account.policy().contract.needs_gateway().then(|| self.authority.certificate().map(str::to_owned));
         made.transpose().map_err(|error| Error::new("make a certificate authority", error.to_string()))
     }
 
     /// Puts another contract, or other amendments, in force in one step. `why` goes to the log.
-    pub fn change(&self, engine: &Engine, bundle: Option<Bundle>, amendments: Amendments, why: &str) -> kernel::Result<bool> {
+    pub fn change(
+        &self,
+        engine: &Engine,
+        bundle: Option<Bundle>,
+        amendments: Amendments,
+        why: &str,
+    ) -> kernel::Result<bool> {
         let setup = &mut *self.setup.lock();
         let bundle = bundle.unwrap_or_else(|| setup.spec.bundle.clone());
         if setup.site.is_none() || (&bundle, &amendments) == (&setup.spec.bundle, &setup.amendments) {
             return Ok(false);
         }
         let contract = engine.contract(amendments.apply(&bundle))?;
-        let before = (std::mem::replace(&mut setup.spec.bundle, bundle), std::mem::replace(&mut setup.amendments, amendments));
-        if let Err(error) = self.install(engine, setup, contract.clone(), |_| false, |config| engine.kernel.configure(self.cgroup(), config)) {
+        let before =
+            (std::mem::replace(&mut setup.spec.bundle, bundle), std::mem::replace(&mut setup.amendments, amendments));
+        if let Err(error) = self.install(
+            engine,
+            setup,
+            contract.clone(),
+            |_| false,
+            |config| engine.kernel.configure(self.cgroup(), config),
+        ) {
             (setup.spec.bundle, setup.amendments) = before;
             return Err(error);
         }
@@ -179,7 +218,11 @@ impl Guard {
         self.reinstall(engine, setup, |_| false)
     }
 
-    pub(super) fn open_site(&self, engine: &Arc<Engine>, setup: &mut Setup) -> kernel::Result<agent_enforcer_common::ServicePorts> {
+    pub(super) fn open_site(
+        &self,
+        engine: &Arc<Engine>,
+        setup: &mut Setup,
+    ) -> kernel::Result<agent_enforcer_common::ServicePorts> {
         let resolver = Arc::new(Resolver::new(self.account.clone(), self.rules.clone(), setup.spec.resolver.clone()));
         let gateway = Arc::new(Gateway::new(resolver.clone(), Some(self.authority.clone())));
         let (weak, account) = (Arc::downgrade(engine), self.account.clone());
@@ -192,8 +235,15 @@ impl Guard {
     }
 
     /// Writes the same contract as a new generation, after `edit` has changed the book.
-    pub(super) fn reinstall(&self, engine: &Engine, setup: &mut Setup, edit: impl FnOnce(&mut Book) -> bool) -> kernel::Result<()> {
-        self.install(engine, setup, self.account.policy().contract.clone(), edit, |config| engine.kernel.configure(self.cgroup(), config))
+    pub(super) fn reinstall(
+        &self,
+        engine: &Engine,
+        setup: &mut Setup,
+        edit: impl FnOnce(&mut Book) -> bool,
+    ) -> kernel::Result<()> {
+        self.install(engine, setup, self.account.policy().contract.clone(), edit, |config| {
+            engine.kernel.configure(self.cgroup(), config)
+        })
     }
 
     pub(super) fn install(
@@ -204,9 +254,16 @@ impl Guard {
         edit: impl FnOnce(&mut Book) -> bool,
         flip: impl FnOnce(&Config) -> kernel::Result<()>,
     ) -> kernel::Result<()> {
-        let policy = Policy { contract, own: engine.own_addresses(), revoked: setup.amendments.revoked, generation: engine.kernel.next_generation() };
+        let policy = Policy {
+            contract,
+            own: engine.own_addresses(),
+            revoked: setup.amendments.revoked,
+            generation: engine.kernel.next_generation(),
+        };
         if policy.contract.needs_gateway() {
-            self.authority.certificate().map_err(|error| Error::new("make a certificate authority", error.to_string()))?;
+            self.authority
+                .certificate()
+                .map_err(|error| Error::new("make a certificate authority", error.to_string()))?;
         }
         let is_first = self.account.policy().generation == 0;
         let prepared = self.rules.prepare(policy, false)?;
@@ -214,13 +271,17 @@ impl Guard {
         setup.settings = setup.site.as_ref().map(|site| site.resolver.settings.current());
         setup.since = Timestamp::now();
         let hosts = setup.settings.as_ref().map_or(&[][..], |settings| &settings.hosts);
-        self.rules.switch(prepared, |book| edit(book) | pin_hosts(book, hosts, &policy), |config| {
-            // Saved first: an engine that dies in between finds that the generations differ, and finishes the change.
-            self.save(engine, setup, &policy, config)?;
-            flip(config)?;
-            self.account.set_policy(policy.clone());
-            Ok(())
-        })?;
+        self.rules.switch(
+            prepared,
+            |book| edit(book) | pin_hosts(book, hosts, &policy),
+            |config| {
+                // Saved first: an engine that dies in between finds that the generations differ, and finishes the change.
+                self.save(engine, setup, &policy, config)?;
+                flip(config)?;
+                self.account.set_policy(policy.clone());
+                Ok(())
+            },
+        )?;
         if !is_first {
             engine.request_cut(self);
         }
@@ -251,12 +312,20 @@ impl Guard {
         let files: Vec<_> = paths.filter_map(|path| std::fs::metadata(path).ok()).collect();
         let mut wanted = HashSet::default();
         if !files.is_empty() {
-            let sockets = Netns::own().and_then(|netns| Diag::open(&netns)?.unix_sockets()).doing("list unix sockets")?;
+            let sockets =
+                Netns::own().and_then(|netns| Diag::open(&netns)?.unix_sockets()).doing("list unix sockets")?;
             let shared = sockets.iter().filter(|socket| files.iter().any(|file| socket.is_bound_to(file)));
             wanted.extend(shared.map(|socket| SharedSocket { cookie: socket.cookie, guard: self.id, pad: 0 }));
         }
-        wanted.difference(&setup.shared).try_for_each(|key| engine.kernel.shared.insert(key, &0)).doing("share a unix socket")?;
-        setup.shared.difference(&wanted).try_for_each(|key| engine.kernel.shared.remove(key)).doing("stop sharing a unix socket")?;
+        wanted
+            .difference(&setup.shared)
+            .try_for_each(|key| engine.kernel.shared.insert(key, &0))
+            .doing("share a unix socket")?;
+        setup
+            .shared
+            .difference(&wanted)
+            .try_for_each(|key| engine.kernel.shared.remove(key))
+            .doing("stop sharing a unix socket")?;
         setup.shared = wanted;
         Ok(())
     }
@@ -275,7 +344,15 @@ impl Guard {
 
     pub(super) fn addresses_in_use(&self, engine: &Engine) -> std::io::Result<HashSet<Addr>> {
         let diag = Diag::open(&self.netns())?;
-        let sockets = [diag.sockets(&engine.kernel, libc::IPPROTO_TCP as u8)?, diag.sockets(&engine.kernel, libc::IPPROTO_UDP as u8)?];
-        Ok(sockets.iter().flatten().filter(|socket| socket.state.guard == self.id).map(|socket| socket.state.peer.addr.judged()).collect())
+        let sockets = [
+            diag.sockets(&engine.kernel, libc::IPPROTO_TCP as u8)?,
+            diag.sockets(&engine.kernel, libc::IPPROTO_UDP as u8)?,
+        ];
+        Ok(sockets
+            .iter()
+            .flatten()
+            .filter(|socket| socket.state.guard == self.id)
+            .map(|socket| socket.state.peer.addr.judged())
+            .collect())
     }
 }

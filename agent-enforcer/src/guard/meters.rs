@@ -39,9 +39,13 @@ impl GuardMeters {
         let mut next = 1;
         for grant in contract.grants.iter().filter(|grant| grant.max_bytes_out.is_some()) {
             if !own.contains_key(&grant.ticket.id) {
-                next = (next..self.kernel.meters.len() as u32).find(|index| !taken.contains(index)).ok_or_else(|| {
-                    Error::new("give each grant its byte budget", format!("at most {} grants can have `max_bytes_out` at once", self.kernel.meters.len() - 1))
-                })?;
+                next =
+                    (next..self.kernel.meters.len() as u32).find(|index| !taken.contains(index)).ok_or_else(|| {
+                        Error::new(
+                            "give each grant its byte budget",
+                            format!("at most {} grants can have `max_bytes_out` at once", self.kernel.meters.len() - 1),
+                        )
+                    })?;
                 taken.insert(next);
                 self.kernel.meters[next as usize].reset();
                 own.insert(grant.ticket.id.clone(), next);

@@ -89,14 +89,40 @@ impl Engine {
     pub fn start(options: Options, runtime: Handle) -> Result<Arc<Self>> {
         let Options { capacity, log, persistence, max_pins, observer } = options;
         if !Diag::can_destroy() {
-            return Err(Error::new("cut connections", "it takes root, and a kernel with CONFIG_INET_DIAG_DESTROY and the tcp_diag module"));
+            return Err(Error::new(
+                "cut connections",
+                "it takes root, and a kernel with CONFIG_INET_DIAG_DESTROY and the tcp_diag module",
+            ));
         }
         let (pin_dir, state_dir) = persistence.unzip();
         let (kernel, ring) = Kernel::load(capacity, pin_dir.as_deref())?;
         let (guards, admission, indices, unsettled, taken, contracts, cutter, scribe) = Default::default();
-        let (kernel, store, ring, own) = (Arc::new(kernel), Store(state_dir), Mutex::new(ring), RwLock::new(own_addresses().doing("list the host's addresses")?));
+        let (kernel, store, ring, own) = (
+            Arc::new(kernel),
+            Store(state_dir),
+            Mutex::new(ring),
+            RwLock::new(own_addresses().doing("list the host's addresses")?),
+        );
         let pulse = Mutex::new((std::time::Instant::now(), None));
-        let engine = Self { kernel, log, max_pins, observer, runtime, store, ring, guards, admission, indices, unsettled, taken, own, contracts, cutter, scribe, pulse };
+        let engine = Self {
+            kernel,
+            log,
+            max_pins,
+            observer,
+            runtime,
+            store,
+            ring,
+            guards,
+            admission,
+            indices,
+            unsettled,
+            taken,
+            own,
+            contracts,
+            cutter,
+            scribe,
+            pulse,
+        };
         let engine = Arc::new(engine);
         engine.adopt_all()?;
         upkeep::start(&engine).doing("start the engine's threads")?;
@@ -119,16 +145,22 @@ impl Engine {
     pub fn add(self: &Arc<Self>, spec: Spec, amendments: Amendments) -> Result<Arc<Guard>> {
         let contract = self.contract(amendments.apply(&spec.bundle))?;
         let logs = self.logs_for(&spec).doing("open the run's log")?;
-        let netns = spec.network_of.map_or_else(Netns::own, Netns::of_process).doing("open the workload's network namespace")?;
+        let netns = spec
+            .network_of
+            .map_or_else(Netns::own, Netns::of_process)
+            .doing("open the workload's network namespace")?;
         let _admission = self.admission.lock();
         let cgroup = Cgroup::open(&spec.cgroup)?;
         self.check_free(&cgroup)?;
         let id = self.new_id()?;
-        let config = instance::new_config(id, &spec)?;
+        let config = instance::new_config(id, &spec, self.store.0.is_none())?;
         // No generation is zero, so this policy is never mistaken for one in force.
         let policy = Policy { contract: contract.clone(), own: self.own_addresses(), revoked: true, generation: 0 };
         let (started, meters, authority) = (Timestamp::now(), BTreeMap::new(), Authority::default());
-        let guard = Arc::new(Guard::assemble(self, Parts { config, cgroup, netns, spec, amendments, policy, logs, started, meters, authority }));
+        let guard = Arc::new(Guard::assemble(
+            self,
+            Parts { config, cgroup, netns, spec, amendments, policy, logs, started, meters, authority },
+        ));
         let mut setup = guard.setup.lock();
         guard.announce_start(&setup.spec);
         self.guards.write().insert(id, guard.clone());
@@ -136,22 +168,22 @@ impl Engine {
             guard.rules.state.lock().config.ports = ports;
             guard.share_sockets(self, &mut setup)?;
             if setup.spec.origin == Origin::Run {
-                return guard.install(self, &mut setup, contract, |_| false, |config| self.kernel.attach(guard.cgroup(), config));
+                return guard.install(
+                    self,
+                    &mut setup,
+                    contract,
+                    |_| false,
+                    |config| self.kernel.attach(guard.cgroup(), config),
+                );
             }
             self.take_over(&guard, &mut setup, contract)
         });
+        // Under the same lock, or the watcher could end a guard whose cgroup has vanished a second time.
+        raised.inspect_err(|error| self.abandon(&guard, &mut setup, error))?;
         drop(setup);
-        match raised {
-            Ok(()) => {
-                // The run's first records precede its workload. A log that is behind is reported by the scribe.
-                let _ = guard.account.flush();
-                Ok(guard)
-            }
-            Err(error) => {
-                self.abandon(&guard, &error);
-                Err(error)
-            }
-        }
+        // The run's first records precede its workload. A log that is behind is reported by the scribe.
+        let _ = guard.account.flush();
+        Ok(guard)
     }
 
     /// Guards do not nest: each would steer the other's traffic.
@@ -164,7 +196,8 @@ impl Engine {
             return refuse("the engine itself runs inside it".into());
         }
         // Hooks that an ended guard left, which deny everything, are replaced in place.
-        let is_shut = self.kernel.configs.get(&cgroup.id()).ok().flatten().is_some_and(|config| config.guard == GuardId::NONE);
+        let is_shut =
+            self.kernel.configs.get(&cgroup.id()).ok().flatten().is_some_and(|config| config.guard == GuardId::NONE);
         let above = if is_shut { Some(Cgroup::open(cgroup.name().parent().unwrap_or(cgroup.name()))?) } else { None };
         if kernel::guards_cgroup(above.as_ref().unwrap_or(cgroup), true)? {
             return refuse("it, or a cgroup above it, has a guard already, and guards do not nest".into());
@@ -186,7 +219,9 @@ impl Engine {
         match self.known_contract(&bundle) {
             Some(contract) => Ok(contract),
             None => {
-                let contract = bundle.load(Timestamp::now()).map_err(|errors| Error::new("load the contract", format!("\n{errors}")))?;
+                let contract = bundle
+                    .load(Timestamp::now())
+                    .map_err(|errors| Error::new("load the contract", format!("\n{errors}")))?;
                 Ok(self.share_contract(&bundle, contract))
             }
         }
@@ -210,14 +245,17 @@ impl Engine {
     }
 
     fn logs_for(&self, spec: &Spec) -> std::io::Result<Vec<Arc<Log>>> {
-        let own = spec.log.as_deref().filter(|path| !self.log.is_at(path)).map(|path| Log::open(path, None).map(Arc::new));
+        let own =
+            spec.log.as_deref().filter(|path| !self.log.is_at(path)).map(|path| Log::open(path, None).map(Arc::new));
         [Ok(self.log.clone())].into_iter().chain(own).collect()
     }
 
     fn new_id(&self) -> Result<GuardId> {
         let mut indices = self.indices.lock();
         let most = self.kernel.counters.len() as u32;
-        let index = (1..most).find(|index| !indices.contains(index)).ok_or_else(|| Error::new("add a guard", format!("the engine holds its limit of {}", most - 1)))?;
+        let index = (1..most)
+            .find(|index| !indices.contains(index))
+            .ok_or_else(|| Error::new("add a guard", format!("the engine holds its limit of {}", most - 1)))?;
         indices.insert(index);
         let counters = &self.kernel.counters[index as usize];
         counters.reset();

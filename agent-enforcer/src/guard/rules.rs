@@ -69,11 +69,22 @@ pub(super) struct Prepared {
 
 impl State {
     pub fn new(config: Config, policy: Arc<Policy>, file: PinFile) -> Self {
-        Self { book: Book::new(config.name_key), config, policy, file, pressed: false, next_expiry: None, current: Generation::default(), retired: Vec::new() }
+        Self {
+            book: Book::new(config.name_key),
+            config,
+            policy,
+            file,
+            pressed: false,
+            next_expiry: None,
+            current: Generation::default(),
+            retired: Vec::new(),
+        }
     }
 
     pub fn ticket(&self, key: RuleKey) -> Option<&(Arc<Ticket>, bool)> {
-        std::iter::once(&self.current).chain(self.retired.iter().rev().map(|(_, old)| old)).find_map(|generation| generation.tickets.get(&key))
+        std::iter::once(&self.current)
+            .chain(self.retired.iter().rev().map(|(_, old)| old))
+            .find_map(|generation| generation.tickets.get(&key))
     }
 
     pub fn entries(&self) -> usize {
@@ -86,12 +97,23 @@ impl State {
     }
 }
 
-fn with_terms<T>(policy: &Policy, meters: &GuardMeters, generation: &mut Generation, work: impl FnOnce(&mut Terms<'_>) -> T) -> T {
+fn with_terms<T>(
+    policy: &Policy,
+    meters: &GuardMeters,
+    generation: &mut Generation,
+    work: impl FnOnce(&mut Terms<'_>) -> T,
+) -> T {
     let mut meter = |grant: &Grant| {
         generation.tickets.entry(grant.ticket.key()).or_insert_with(|| (grant.ticket.clone(), grant.revoked));
         meters.index_of(grant)
     };
-    work(&mut Terms { contract: &policy.contract, world: policy.world(), boot_secs: kernel::boot_secs(), generation: policy.generation, meter: &mut meter })
+    work(&mut Terms {
+        contract: &policy.contract,
+        world: policy.world(),
+        boot_secs: kernel::boot_secs(),
+        generation: policy.generation,
+        meter: &mut meter,
+    })
 }
 
 impl Rules {
@@ -99,20 +121,35 @@ impl Rules {
     pub fn prepare(&self, policy: Policy, exist: bool) -> kernel::Result<Prepared> {
         self.meters.provide(&policy.contract)?;
         let mut generation = Generation::default();
-        let compiled = with_terms(&policy, &self.meters, &mut generation, |terms| compile::compile(terms.contract, terms.generation, terms.world, &mut *terms.meter));
-        let in_ranges = policy.contract.deny.iter().filter(|entry| entry.hosts.iter().any(|host| matches!(host, HostPattern::Range(_))));
+        let compiled = with_terms(&policy, &self.meters, &mut generation, |terms| {
+            compile::compile(terms.contract, terms.generation, terms.world, &mut *terms.meter)
+        });
+        let in_ranges = policy
+            .contract
+            .deny
+            .iter()
+            .filter(|entry| entry.hosts.iter().any(|host| matches!(host, HostPattern::Range(_))));
         generation.tickets.extend(in_ranges.map(|entry| (entry.ticket.key(), (entry.ticket.clone(), false))));
         generation.ranges = compiled.ranges.iter().map(|(key, _)| *key).collect();
         generation.ports = compiled.ports.iter().map(|(key, _)| *key).collect();
         if !exist {
-            let written = self.kernel.ranges.insert_all(compiled.ranges).and_then(|()| self.kernel.ports.insert_all(compiled.ports));
+            let written = self
+                .kernel
+                .ranges
+                .insert_all(compiled.ranges)
+                .and_then(|()| self.kernel.ports.insert_all(compiled.ports));
             written.inspect_err(|_| self.erase(&generation)).doing("write the contract's rules to the kernel")?;
         }
         Ok(Prepared { policy: Arc::new(policy), generation })
     }
 
     /// Writes the pins under the new generation, and has `flip` put it in force. `edit` may change the book first.
-    pub fn switch(&self, prepared: Prepared, edit: impl FnOnce(&mut Book) -> bool, flip: impl FnOnce(&Config) -> kernel::Result<()>) -> kernel::Result<()> {
+    pub fn switch(
+        &self,
+        prepared: Prepared,
+        edit: impl FnOnce(&mut Book) -> bool,
+        flip: impl FnOnce(&Config) -> kernel::Result<()>,
+    ) -> kernel::Result<()> {
         let Prepared { policy, mut generation } = prepared;
         let state = &mut *self.state.lock();
         let old_pins = state.with_terms(&self.meters, |book, terms| book.keys(terms));
@@ -121,10 +158,11 @@ impl Rules {
         }
         let entries = with_terms(&policy, &self.meters, &mut generation, |terms| state.book.rebuild(terms));
         let config = configured(state.config, &policy);
-        let flipped = self.kernel.pins.insert_all(entries.iter().copied()).doing("write the pins to the kernel").and_then(|()| {
-            self.meters.set_limits(&policy.contract, config);
-            flip(&config)
-        });
+        let flipped =
+            self.kernel.pins.insert_all(entries.iter().copied()).doing("write the pins to the kernel").and_then(|()| {
+                self.meters.set_limits(&policy.contract, config);
+                flip(&config)
+            });
         if flipped.is_err() {
             generation.pins = entries.into_iter().map(|(key, _)| key).collect();
             self.erase(&generation);
@@ -151,7 +189,8 @@ impl Rules {
     /// Changes what needs no new generation.
     pub fn reconfigure(&self, ports: Option<ServicePorts>) -> kernel::Result<()> {
         let mut state = self.state.lock();
-        let config = Config { ports: ports.unwrap_or(state.config.ports), tai_offset: kernel::tai_offset(), ..state.config };
+        let config =
+            Config { ports: ports.unwrap_or(state.config.ports), tai_offset: kernel::tai_offset(), ..state.config };
         if config != state.config {
             self.kernel.configure(&self.cgroup, &config)?;
             state.config = config;
@@ -160,7 +199,8 @@ impl Rules {
     }
 
     pub fn erase_retired(&self) {
-        let due: Vec<_> = self.state.lock().retired.extract_if(.., |(since, _)| since.elapsed() >= RETIREMENT).collect();
+        let due: Vec<_> =
+            self.state.lock().retired.extract_if(.., |(since, _)| since.elapsed() >= RETIREMENT).collect();
         due.iter().for_each(|(_, generation)| self.erase(generation));
     }
 
@@ -174,11 +214,20 @@ impl Rules {
         let state = &mut *self.state.lock();
         state.current.pins = state.with_terms(&self.meters, |book, terms| book.keys(terms));
         state.config.guard = GuardId::NONE;
-        state.retired.drain(..).map(|(_, old)| old).chain([std::mem::take(&mut state.current)]).for_each(|generation| self.erase(&generation));
+        state
+            .retired
+            .drain(..)
+            .map(|(_, old)| old)
+            .chain([std::mem::take(&mut state.current)])
+            .for_each(|generation| self.erase(&generation));
     }
 
     fn erase(&self, generation: &Generation) {
-        let erased = [self.kernel.ranges.remove_all(&generation.ranges), self.kernel.ports.remove_all(&generation.ports), self.kernel.pins.remove_all(&generation.pins)];
+        let erased = [
+            self.kernel.ranges.remove_all(&generation.ranges),
+            self.kernel.ports.remove_all(&generation.ports),
+            self.kernel.pins.remove_all(&generation.pins),
+        ];
         // No key is ever used again, so an entry that stays takes memory and does nothing else.
         erased.into_iter().filter_map(Result::err).for_each(|error| tracing::warn!("cannot erase old rules: {error}"));
     }
@@ -192,17 +241,23 @@ impl Steward for Rules {
         }
         let id = state.book.id(name);
         let addrs: HashSet<_> = addresses.iter().map(|&address| Addr::from(address).judged()).collect();
-        if state.book.len() + addrs.iter().filter(|&&addr| state.book.until_of(id, addr).is_none()).count() > self.max_pins {
+        if state.book.len() + addrs.iter().filter(|&&addr| state.book.until_of(id, addr).is_none()).count()
+            > self.max_pins
+        {
             state.pressed = true;
             return Err(format!("the guard holds its limit of {} pins; see --max-pins", self.max_pins));
         }
         let mut changes = Changes::default();
         let news: Vec<_> = state.with_terms(&self.meters, |book, terms| {
             let until = book::until(terms.boot_secs, ttl);
-            addrs.into_iter().filter_map(|addr| Some((name, addr, book.extend(id, name, addr, until, terms, &mut changes)?))).collect()
+            addrs
+                .into_iter()
+                .filter_map(|addr| Some((name, addr, book.extend(id, name, addr, until, terms, &mut changes)?)))
+                .collect()
         });
         state.file.append(news.iter().copied(), &state.book);
-        let written = self.kernel.pins.insert_all(changes.write).and_then(|()| self.kernel.pins.remove_all(&changes.delete));
+        let written =
+            self.kernel.pins.insert_all(changes.write).and_then(|()| self.kernel.pins.remove_all(&changes.delete));
         written.map_err(|error| {
             // Marked as lapsed, they are written again at the next query.
             news.into_iter().for_each(|(name, addr, _)| state.book.set(id, name, addr, 0));
@@ -224,9 +279,15 @@ impl Steward for Rules {
 pub(super) fn pin_hosts(book: &mut Book, hosts: &[(HostName, IpAddr)], policy: &Policy) -> bool {
     let (contract, world) = (&*policy.contract, policy.world());
     let is_wanted = |(name, address): &&(HostName, IpAddr)| {
-        contract.openings(name, *address, world).is_ok_and(|openings| !openings.is_empty() || contract.mode == Mode::Audit)
+        contract
+            .openings(name, *address, world)
+            .is_ok_and(|openings| !openings.is_empty() || contract.mode == Mode::Audit)
     };
-    let wanted: HashSet<_> = hosts.iter().filter(is_wanted).map(|(name, address)| (name, Addr::from(crate::contract::judged(*address)))).collect();
+    let wanted: HashSet<_> = hosts
+        .iter()
+        .filter(is_wanted)
+        .map(|(name, address)| (name, Addr::from(crate::contract::judged(*address))))
+        .collect();
     let permanent = || book.pins().filter(|&(_, _, until)| until == PERMANENT);
     if permanent().count() == wanted.len() && permanent().all(|(name, addr, _)| wanted.contains(&(name, addr))) {
         return false;
@@ -238,8 +299,10 @@ pub(super) fn pin_hosts(book: &mut Book, hosts: &[(HostName, IpAddr)], policy: &
 
 fn configured(old: Config, policy: &Policy) -> Config {
     let contract: &Contract = &policy.contract;
-    let denies_names = contract.deny.iter().flat_map(|entry| &entry.hosts).any(|host| !matches!(host, HostPattern::Range(_)));
+    let denies_names =
+        contract.deny.iter().flat_map(|entry| &entry.hosts).any(|host| !matches!(host, HostPattern::Range(_)));
     let flags = [
+        (Config::ALONE, old.has(Config::ALONE)),
         (Config::AUDIT, contract.mode == Mode::Audit),
         (Config::RESPOND, contract.on_denial == OnDenial::Respond),
         (Config::REVOKED, policy.revoked),

@@ -10,7 +10,9 @@ use std::{
     time::Duration,
 };
 
-use agent_enforcer_common::{DESK, Endpoint, EventKind, Flow, FlowKey, GuardId, Reason, Role, ServicePorts, Socket, protocol};
+use agent_enforcer_common::{
+    DESK, Endpoint, EventKind, Flow, FlowKey, GuardId, Reason, Role, ServicePorts, Socket, protocol,
+};
 use bytemuck::Zeroable;
 use rustix::net::{SocketType, sockopt};
 use tokio::{net::TcpListener, runtime::Handle, task::JoinSet};
@@ -52,17 +54,34 @@ struct Doorman {
 
 impl Site {
     /// Takes the `wanted` ports if they are free, so that sockets connected before a restart keep working.
-    pub fn open(rules: &Rules, resolver: Arc<Resolver>, gateway: Arc<Gateway>, settle: desk::Settle, runtime: &Handle) -> kernel::Result<Self> {
+    pub fn open(
+        rules: &Rules,
+        resolver: Arc<Resolver>,
+        gateway: Arc<Gateway>,
+        settle: desk::Settle,
+        runtime: &Handle,
+    ) -> kernel::Result<Self> {
         let (guard, wanted) = {
             let config = &rules.state.lock().config;
             (config.guard, config.ports)
         };
-        let doorman = Doorman { kernel: rules.kernel.clone(), guard, resolver: resolver.clone(), gateway: gateway.clone(), settle };
+        let doorman = Doorman {
+            kernel: rules.kernel.clone(),
+            guard,
+            resolver: resolver.clone(),
+            gateway: gateway.clone(),
+            settle,
+        };
         let _context = runtime.enter();
         let mut tasks = JoinSet::new();
         let mut listen = |address: IpAddr, kind, port| -> io::Result<u16> {
             let socket = match bind(rules, address, kind, port).or_else(|_| bind(rules, address, kind, 0)) {
-                Err(error) if address.is_ipv6() && matches!(error.raw_os_error(), Some(libc::EAFNOSUPPORT | libc::EADDRNOTAVAIL)) => return Ok(0),
+                Err(error)
+                    if address.is_ipv6()
+                        && matches!(error.raw_os_error(), Some(libc::EAFNOSUPPORT | libc::EADDRNOTAVAIL)) =>
+                {
+                    return Ok(0);
+                }
                 socket => socket?,
             };
             rules.kernel.tag(&socket, &Socket { guard, role: Role::Service, ..Socket::zeroed() })?;
@@ -91,7 +110,11 @@ impl Site {
 fn bind(rules: &Rules, address: IpAddr, kind: SocketType, port: u16) -> io::Result<OwnedFd> {
     let socket = rules.socket(address, kind)?;
     // A container's loopback may not be up yet.
-    if address.is_ipv4() { sockopt::set_ip_freebind(&socket, true) } else { sockopt::set_ipv6_freebind(&socket, true) }?;
+    if address.is_ipv4() {
+        sockopt::set_ip_freebind(&socket, true)
+    } else {
+        sockopt::set_ipv6_freebind(&socket, true)
+    }?;
     if kind == SocketType::DGRAM {
         sockopt::set_socket_recv_buffer_size_force(&socket, RECEIVE_BYTES)?;
     } else {
@@ -114,7 +137,9 @@ impl Doorman {
     }
 
     async fn answer(self, socket: std::net::UdpSocket) {
-        if let Err(error) = serve::udp(self.resolver.clone(), socket, |source| Some(self.flow(source, protocol::UDP)?.who)).await {
+        if let Err(error) =
+            serve::udp(self.resolver.clone(), socket, |source| Some(self.flow(source, protocol::UDP)?.who)).await
+        {
             tracing::error!("a guard's resolver stopped: {error}");
         }
     }
@@ -134,7 +159,10 @@ impl Doorman {
             };
             let Some(flow) = self.flow(source, protocol::TCP) else { continue };
             if open.len() >= MAX_CONNECTIONS {
-                let refusal = Refusal::new(Reason::BudgetExceeded, format!("the guard has {MAX_CONNECTIONS} steered connections open"));
+                let refusal = Refusal::new(
+                    Reason::BudgetExceeded,
+                    format!("the guard has {MAX_CONNECTIONS} steered connections open"),
+                );
                 self.resolver.account.note(Attempt::of_flow(EventKind::Connect, &flow).denied(&refusal));
             } else if flow.asked.port == 53 {
                 open.spawn(serve::tcp(self.resolver.clone(), stream, flow.who));

@@ -28,8 +28,13 @@ const MAX_LOOKUPS: usize = 1000;
 pub fn open_sockets(pid: u32) -> impl Iterator<Item = OwnedFd> {
     let process = Pid::from_raw(pid as i32).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
     let entries = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-    let sockets = entries.filter(|entry| std::fs::read_link(entry.path()).is_ok_and(|target| target.as_os_str().as_encoded_bytes().starts_with(b"socket:")));
-    sockets.filter_map(move |entry| pidfd_getfd(process.as_ref()?, entry.file_name().to_str()?.parse().ok()?, PidfdGetfdFlags::empty()).ok())
+    let sockets = entries.filter(|entry| {
+        std::fs::read_link(entry.path())
+            .is_ok_and(|target| target.as_os_str().as_encoded_bytes().starts_with(b"socket:"))
+    });
+    sockets.filter_map(move |entry| {
+        pidfd_getfd(process.as_ref()?, entry.file_name().to_str()?.parse().ok()?, PidfdGetfdFlags::empty()).ok()
+    })
 }
 
 impl Engine {
@@ -40,10 +45,13 @@ impl Engine {
         if self.tag_sockets(guard)
             && let Some(site) = &setup.site
         {
-            let hosts = contract.grants.iter().flat_map(|grant| &grant.destinations).filter_map(|destination| match &destination.host {
-                HostPattern::Exact(name) | HostPattern::Below(name) => Some(name.clone()),
-                HostPattern::Any | HostPattern::Range(_) => None,
-            });
+            let hosts =
+                contract.grants.iter().flat_map(|grant| &grant.destinations).filter_map(
+                    |destination| match &destination.host {
+                        HostPattern::Exact(name) | HostPattern::Below(name) => Some(name.clone()),
+                        HostPattern::Any | HostPattern::Range(_) => None,
+                    },
+                );
             let mut lookups = tokio::task::JoinSet::new();
             for name in hosts.take(MAX_LOOKUPS) {
                 let resolver = site.resolver.clone();
@@ -67,24 +75,44 @@ impl Engine {
             let who = identify(pid);
             for fd in open_sockets(pid) {
                 let is_ip = matches!(sockopt::socket_domain(&fd), Ok(AddressFamily::INET | AddressFamily::INET6));
-                if !is_ip || self.kernel.tag_of(&fd).ok().flatten().is_some_and(|state| state.guard == guard.id && state.who.pid != 0) {
+                if !is_ip
+                    || self
+                        .kernel
+                        .tag_of(&fd)
+                        .ok()
+                        .flatten()
+                        .is_some_and(|state| state.guard == guard.id && state.who.pid != 0)
+                {
                     continue;
                 }
-                let protocol = if sockopt::socket_type(&fd) == Ok(SocketType::STREAM) { protocol::TCP } else { protocol::UDP };
+                let protocol =
+                    if sockopt::socket_type(&fd) == Ok(SocketType::STREAM) { protocol::TCP } else { protocol::UDP };
                 let local = rustix::net::getsockname(&fd).ok().and_then(|local| SocketAddr::try_from(local).ok());
-                let peer = rustix::net::getpeername(&fd).ok().flatten().and_then(|peer| SocketAddr::try_from(peer).ok());
-                found.push((fd, who, local.map(|local| Endpoint::of(local, protocol)), peer.map(|peer| Endpoint::of(peer, protocol))));
+                let peer =
+                    rustix::net::getpeername(&fd).ok().flatten().and_then(|peer| SocketAddr::try_from(peer).ok());
+                found.push((
+                    fd,
+                    who,
+                    local.map(|local| Endpoint::of(local, protocol)),
+                    peer.map(|peer| Endpoint::of(peer, protocol)),
+                ));
             }
         }
         let locals: foldhash::HashSet<_> = found.iter().filter_map(|(_, _, local, _)| *local).collect();
-        let listening: foldhash::HashSet<_> = found.iter().filter(|(.., peer)| peer.is_none()).filter_map(|(_, _, local, _)| Some((local.as_ref()?.port, local.as_ref()?.protocol))).collect();
+        let listening: foldhash::HashSet<_> = found
+            .iter()
+            .filter(|(.., peer)| peer.is_none())
+            .filter_map(|(_, _, local, _)| Some((local.as_ref()?.port, local.as_ref()?.protocol)))
+            .collect();
         let mut has_outside_peer = false;
         for (fd, who, local, peer) in found {
             let mut state = Socket { guard: guard.id, who, slot: Slot::CLOSED, ..Socket::zeroed() };
             if let (Some(local), Some(peer)) = (local, peer) {
                 (state.role, state.peer) = match peer.protocol {
                     protocol::TCP if peer.addr.is_loopback() && locals.contains(&peer) => (Role::Own, peer),
-                    protocol::TCP if listening.contains(&(local.port, protocol::TCP)) => (Role::Inbound, Endpoint::new(peer.addr, local.port, protocol::TCP)),
+                    protocol::TCP if listening.contains(&(local.port, protocol::TCP)) => {
+                        (Role::Inbound, Endpoint::new(peer.addr, local.port, protocol::TCP))
+                    }
                     _ => (Role::Direct, peer),
                 };
                 state.adopted = true;
@@ -98,7 +126,8 @@ impl Engine {
 }
 
 fn identify(pid: u32) -> Who {
-    let mut who = Who { pid, uid: std::fs::metadata(format!("/proc/{pid}")).map_or(0, |found| found.uid()), comm: [0; 4] };
+    let mut who =
+        Who { pid, uid: std::fs::metadata(format!("/proc/{pid}")).map_or(0, |found| found.uid()), comm: [0; 4] };
     let name = std::fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
     bytemuck::bytes_of_mut(&mut who.comm).iter_mut().zip(name.trim_ascii_end()).for_each(|(to, from)| *to = *from);
     who

@@ -49,9 +49,17 @@ pub fn save_json(path: &Path, state: &impl Serialize) -> io::Result<()> {
 pub fn load_json<T: serde::de::DeserializeOwned>(path: &Path) -> io::Result<T> {
     let bytes = fs::read(path)?;
     let parsed = serde_json::from_slice::<Versioned<T>>(&bytes).map(|found| (found.v, Some(found.state)));
-    match parsed.or_else(|error| serde_json::from_slice::<Versioned<serde::de::IgnoredAny>>(&bytes).ok().filter(|found| found.v > VERSION).map(|found| (found.v, None)).ok_or(error))? {
+    match parsed.or_else(|error| {
+        serde_json::from_slice::<Versioned<serde::de::IgnoredAny>>(&bytes)
+            .ok()
+            .filter(|found| found.v > VERSION)
+            .map(|found| (found.v, None))
+            .ok_or(error)
+    })? {
         (..=VERSION, Some(state)) => Ok(state),
-        (version, _) => Err(io::Error::other(format!("it has format version {version}; upgrade agent-enforcer to read it"))),
+        (version, _) => {
+            Err(io::Error::other(format!("it has format version {version}; upgrade agent-enforcer to read it")))
+        }
     }
 }
 
@@ -79,7 +87,10 @@ impl Store {
 
     pub fn remove(&self, id: GuardId) {
         // What is left is cleared at the next start, when its cgroup is found gone.
-        ["json", "pins"].into_iter().filter_map(|extension| self.path(id, extension)).for_each(|path| drop(fs::remove_file(path)));
+        ["json", "pins"]
+            .into_iter()
+            .filter_map(|extension| self.path(id, extension))
+            .for_each(|path| drop(fs::remove_file(path)));
     }
 
     /// The ids of the guards that were saved.
@@ -113,7 +124,11 @@ impl PinFile {
         let mut last: Option<(HostName, _)> = None;
         for line in text.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')) {
             let mut words = line.split(' ');
-            let (Some(name), Some(Ok(address)), Some(Ok(until))) = (words.next(), words.next().map(str::parse::<IpAddr>), words.next().map(str::parse)) else { continue };
+            let (Some(name), Some(Ok(address)), Some(Ok(until))) =
+                (words.next(), words.next().map(str::parse::<IpAddr>), words.next().map(str::parse))
+            else {
+                continue;
+            };
             if last.as_ref().is_none_or(|(known, _)| known.as_str() != name) {
                 last = HostName::from_ascii(name).map(|name| (name.clone(), book.id(&name)));
             }
@@ -129,8 +144,12 @@ impl PinFile {
         if self.lines > 2 * book.len() + 1000 {
             return self.rewrite(book.pins());
         }
-        let file = self.file.take().map_or_else(|| File::options().append(true).create(true).mode(0o600).open(path), Ok);
-        self.file = file.and_then(|mut file| file.write_all(&lines(pins)).map(|()| file)).map_err(|error| warn(path, &error)).ok();
+        let file =
+            self.file.take().map_or_else(|| File::options().append(true).create(true).mode(0o600).open(path), Ok);
+        self.file = file
+            .and_then(|mut file| file.write_all(&lines(pins)).map(|()| file))
+            .map_err(|error| warn(path, &error))
+            .ok();
     }
 
     pub fn rewrite<'a>(&mut self, pins: impl Iterator<Item = Pin<'a>>) {

@@ -54,34 +54,56 @@ pub(super) fn start(engine: &Arc<Engine>) -> io::Result<()> {
             round(&engine);
         };
         // Without any one of these the engine would fail silently. The kernel goes on denying when we die.
-        std::thread::Builder::new().name(name.into()).spawn(|| std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|_| std::process::abort()))
+        std::thread::Builder::new().name(name.into()).spawn(|| {
+            std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|_| std::process::abort())
+        })
     };
     let ring = engine.ring.lock().as_fd().try_clone_to_owned()?;
-    spawn("events", Box::new(move |engine| {
-        // An interrupted wait is only an early one.
-        let _ = poll(&mut [PollFd::new(&ring, PollFlags::IN)], Some(&POLL));
-        engine.drain_ring();
-    }))?;
-    spawn("cutter", Box::new(|engine| {
-        engine.cutter.wait(Duration::from_secs(1));
-        engine.cut_requested();
-    }))?;
-    spawn("scribe", Box::new(|engine| {
-        engine.scribe.wait(FLUSH);
-        engine.flush_all();
-    }))?;
+    spawn(
+        "events",
+        Box::new(move |engine| {
+            // An interrupted wait is only an early one.
+            let _ = poll(&mut [PollFd::new(&ring, PollFlags::IN)], Some(&POLL));
+            engine.drain_ring();
+        }),
+    )?;
+    spawn(
+        "cutter",
+        Box::new(|engine| {
+            engine.cutter.wait(Duration::from_secs(1));
+            engine.cut_requested();
+        }),
+    )?;
+    spawn(
+        "scribe",
+        Box::new(|engine| {
+            engine.scribe.wait(FLUSH);
+            engine.flush_all();
+        }),
+    )?;
     let (changes, mut ticks) = (address_changes()?, 0);
-    spawn("upkeep", Box::new(move |engine| {
-        std::thread::sleep(TICK);
-        ticks += 1;
-        engine.tick(ticks, &changes);
-    }))?;
+    spawn(
+        "upkeep",
+        Box::new(move |engine| {
+            std::thread::sleep(TICK);
+            ticks += 1;
+            engine.tick(ticks, &changes);
+        }),
+    )?;
     Ok(())
 }
 
 fn address_changes() -> io::Result<OwnedFd> {
-    let socket = rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
-    rustix::net::bind(&socket, &SocketAddrNetlink::new(0, (libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR) as u32))?;
+    let socket = rustix::net::socket_with(
+        AddressFamily::NETLINK,
+        SocketType::RAW,
+        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+        None,
+    )?;
+    rustix::net::bind(
+        &socket,
+        &SocketAddrNetlink::new(0, (libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR) as u32),
+    )?;
     Ok(socket)
 }
 
@@ -102,7 +124,9 @@ impl Engine {
 
     fn flush_all(&self) {
         let mut error = self.guards().iter().map(|guard| guard.account.flush()).fold(Ok(()), Result::and).err();
-        self.unsettled.lock().retain(|(id, account)| account.flush().map(|()| self.forget(*id)).map_err(|failed| error = Some(failed)).is_err());
+        self.unsettled.lock().retain(|(id, account)| {
+            account.flush().map(|()| self.forget(*id)).map_err(|failed| error = Some(failed)).is_err()
+        });
         let (error, mut pulse) = (error.map(|error| error.to_string()), self.pulse.lock());
         match (&pulse.1, &error) {
             (None, Some(error)) => tracing::error!("{error}; enforcement goes on, and what is lost is counted"),
@@ -113,7 +137,12 @@ impl Engine {
     }
 
     fn tick(self: &Arc<Self>, ticks: u64, address_changes: &OwnedFd) {
-        let has_news = || !matches!(rustix::net::recv(address_changes, &mut [0; 64], RecvFlags::empty()), Err(rustix::io::Errno::AGAIN));
+        let has_news = || {
+            !matches!(
+                rustix::net::recv(address_changes, &mut [0; 64], RecvFlags::empty()),
+                Err(rustix::io::Errno::AGAIN)
+            )
+        };
         if (0..1000).take_while(|_| has_news()).count() > 0 || ticks.is_multiple_of(EVERY_TEN_SECONDS) {
             own_addresses().into_iter().for_each(|own| *self.own.write() = own);
         }
@@ -133,24 +162,35 @@ impl Engine {
     fn keep(&self, guard: &Guard, turn: u64) -> kernel::Result<()> {
         // A guard in mid-change gets its turn next time.
         let Some(mut setup) = guard.setup.try_lock() else { return Ok(()) };
-        let Some((resolver, gateway)) = setup.site.as_ref().map(|site| (site.resolver.clone(), site.gateway.clone())) else { return Ok(()) };
+        let Some((resolver, gateway)) = setup.site.as_ref().map(|site| (site.resolver.clone(), site.gateway.clone()))
+        else {
+            return Ok(());
+        };
         let boot_secs = kernel::boot_secs();
         let mut is_outdated = {
             let state = guard.rules.state.lock();
             let now = Timestamp::now();
             // A clock that steps back can bring a grant back to life.
-            state.next_expiry.is_some_and(|end| end <= now) || now < setup.since || state.book.needs_review(boot_secs) || state.policy.own != self.own_addresses()
+            state.next_expiry.is_some_and(|end| end <= now)
+                || now < setup.since
+                || state.book.needs_review(boot_secs)
+                || state.policy.own != self.own_addresses()
         };
         if turn.is_multiple_of(EVERY_SECOND) {
             let settings = resolver.settings.current();
-            is_outdated |= setup.settings.replace(settings.clone()).is_none_or(|pinned| !Arc::ptr_eq(&pinned, &settings) && pinned.hosts != settings.hosts);
+            is_outdated |= setup
+                .settings
+                .replace(settings.clone())
+                .is_none_or(|pinned| !Arc::ptr_eq(&pinned, &settings) && pinned.hosts != settings.hosts);
             guard.rules.reconfigure(None)?;
             guard.rules.erase_retired();
             if guard.origin != Origin::Run {
                 guard.share_sockets(self, &mut setup)?;
             }
             // The event that asked for a cut may be among the lost.
-            if guard.account.counters().lost.get() != std::mem::replace(&mut setup.lost_seen, guard.account.counters().lost.get()) {
+            if guard.account.counters().lost.get()
+                != std::mem::replace(&mut setup.lost_seen, guard.account.counters().lost.get())
+            {
                 self.request_cut(guard);
             }
         }
@@ -161,7 +201,11 @@ impl Engine {
                 let state = &mut *guard.rules.state.lock();
                 let stale = state.book.stale(boot_secs, state.pressed);
                 // A new generation costs a write for every pin, so it waits until a good share can go.
-                (state.book.take_due(boot_secs), state.pressed, stale > 0 && (state.pressed || stale * 4 >= state.book.len()))
+                (
+                    state.book.take_due(boot_secs),
+                    state.pressed,
+                    stale > 0 && (state.pressed || stale * 4 >= state.book.len()),
+                )
             };
             for name in due {
                 let resolver = resolver.clone();
@@ -170,7 +214,8 @@ impl Engine {
             if is_cluttered {
                 let in_use = kernel::Doing::doing(guard.addresses_in_use(self), "list open sockets")?;
                 if guard.rules.state.lock().book.can_forget(boot_secs, pressed, &in_use) {
-                    return guard.reinstall(self, &mut setup, |book| (book.forget(boot_secs, pressed, &in_use), true).1);
+                    return guard
+                        .reinstall(self, &mut setup, |book| (book.forget(boot_secs, pressed, &in_use), true).1);
                 }
             }
         }

@@ -36,11 +36,22 @@ pub struct Mount {
 
 pub fn mounts(pid: impl fmt::Display) -> io::Result<Vec<Mount>> {
     let table = fs::read(format!("/proc/{pid}/mountinfo"))?;
-    let path = |field: &str| PathBuf::from([("\\040", " "), ("\\011", "\t"), ("\\012", "\n"), ("\\134", "\\")].iter().fold(field.to_owned(), |text, (from, to)| text.replace(from, to)));
+    let path = |field: &str| {
+        PathBuf::from(
+            [("\\040", " "), ("\\011", "\t"), ("\\012", "\n"), ("\\134", "\\")]
+                .iter()
+                .fold(field.to_owned(), |text, (from, to)| text.replace(from, to)),
+        )
+    };
     let parse = |line: &str| {
         let (fields, kind) = line.split_once(" - ")?;
         let [root, point, options] = fields.split(' ').skip(3).take(3).collect::<Vec<_>>()[..] else { return None };
-        Some(Mount { root: path(root), point: path(point), kind: kind.split(' ').next()?.into(), is_writable: options.starts_with("rw") })
+        Some(Mount {
+            root: path(root),
+            point: path(point),
+            kind: kind.split(' ').next()?.into(),
+            is_writable: options.starts_with("rw"),
+        })
     };
     Ok(String::from_utf8_lossy(&table).lines().filter_map(parse).collect())
 }
@@ -48,9 +59,20 @@ pub fn mounts(pid: impl fmt::Display) -> io::Result<Vec<Mount>> {
 /// Where the whole hierarchy is mounted.
 pub fn root() -> Result<&'static Path> {
     static ROOT: OnceLock<Option<PathBuf>> = OnceLock::new();
-    let is_live = |mount: &Mount| rustix::fs::statfs(&mount.point).is_ok_and(|found| found.f_type == libc::CGROUP2_SUPER_MAGIC as rustix::fs::FsWord);
-    let find = || mounts("self").ok()?.into_iter().find(|mount| mount.kind == "cgroup2" && mount.root == Path::new("/") && is_live(mount)).map(|mount| mount.point);
-    ROOT.get_or_init(find).as_deref().ok_or_else(|| Error::new("find cgroup v2", "it is not mounted; run `mount -t cgroup2 none /sys/fs/cgroup`"))
+    let is_live = |mount: &Mount| {
+        rustix::fs::statfs(&mount.point)
+            .is_ok_and(|found| found.f_type == libc::CGROUP2_SUPER_MAGIC as rustix::fs::FsWord)
+    };
+    let find = || {
+        mounts("self")
+            .ok()?
+            .into_iter()
+            .find(|mount| mount.kind == "cgroup2" && mount.root == Path::new("/") && is_live(mount))
+            .map(|mount| mount.point)
+    };
+    ROOT.get_or_init(find)
+        .as_deref()
+        .ok_or_else(|| Error::new("find cgroup v2", "it is not mounted; run `mount -t cgroup2 none /sys/fs/cgroup`"))
 }
 
 impl Cgroup {
@@ -64,13 +86,15 @@ impl Cgroup {
         }
         let inner: PathBuf = inner.components().filter(|part| matches!(part, Component::Normal(_))).collect();
         let path = root.join(&inner);
-        let dir = File::from(rustix::fs::open(&path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).doing(action())?);
+        let dir =
+            File::from(rustix::fs::open(&path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).doing(action())?);
         Ok(Self { name: Path::new("/").join(inner), path, id: dir.metadata().doing(action())?.ino(), dir })
     }
 
     /// The cgroup at `path` if it is still the one with this id. Otherwise a stand-in that does not exist.
     pub fn reopen(path: &Path, id: u64) -> Result<Self> {
-        let gone = || Ok(Self { name: path.to_owned(), path: PathBuf::new(), dir: File::open("/").doing("open /")?, id });
+        let gone =
+            || Ok(Self { name: path.to_owned(), path: PathBuf::new(), dir: File::open("/").doing("open /")?, id });
         Self::open(path).ok().filter(|cgroup| cgroup.id == id).map_or_else(gone, Ok)
     }
 
@@ -106,7 +130,8 @@ impl Cgroup {
 
     pub fn exists(&self) -> bool {
         // Any other error, such as a lack of memory, says nothing.
-        rustix::fs::statat(&self.dir, "cgroup.procs", rustix::fs::AtFlags::empty()).err() != Some(rustix::io::Errno::NOENT)
+        rustix::fs::statat(&self.dir, "cgroup.procs", rustix::fs::AtFlags::empty()).err()
+            != Some(rustix::io::Errno::NOENT)
     }
 
     /// The name of every cgroup below this one, parents first.
@@ -115,7 +140,11 @@ impl Cgroup {
         let mut next = 0;
         while let Some(inner) = found.get(next).cloned() {
             let entries = fs::read_dir(self.path.join(&inner)).into_iter().flatten().flatten();
-            found.extend(entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| inner.join(entry.file_name())));
+            found.extend(
+                entries
+                    .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+                    .map(|entry| inner.join(entry.file_name())),
+            );
             next += 1;
         }
         found.into_iter().skip(1).map(|inner| self.name.join(inner)).collect()
@@ -128,9 +157,14 @@ impl Cgroup {
 
     /// The processes of the whole subtree.
     pub fn processes(&self) -> Vec<u32> {
-        let paths = self.exists().then(|| self.path.clone()).into_iter().chain(self.descendants().map(|below| below.path));
+        let paths =
+            self.exists().then(|| self.path.clone()).into_iter().chain(self.descendants().map(|below| below.path));
         let lists = paths.filter_map(|path| fs::read_to_string(path.join("cgroup.procs")).ok());
-        lists.flat_map(|list| list.lines().filter_map(|pid| pid.parse().ok()).filter(|&pid| pid != 0).collect::<Vec<_>>()).collect()
+        lists
+            .flat_map(|list| {
+                list.lines().filter_map(|pid| pid.parse().ok()).filter(|&pid| pid != 0).collect::<Vec<_>>()
+            })
+            .collect()
     }
 
     /// Removes an empty subtree.

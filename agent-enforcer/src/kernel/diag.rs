@@ -70,13 +70,23 @@ pub struct Diag(OwnedFd);
 
 impl Diag {
     pub fn open(netns: &Netns) -> io::Result<Self> {
-        let open = || rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, Some(netlink::SOCK_DIAG));
+        let open = || {
+            rustix::net::socket_with(
+                AddressFamily::NETLINK,
+                SocketType::RAW,
+                SocketFlags::CLOEXEC,
+                Some(netlink::SOCK_DIAG),
+            )
+        };
         netns.within(|| Ok(Self(open()?)))
     }
 
     pub fn sockets(&self, kernel: &Kernel, protocol: u8) -> io::Result<Vec<Known>> {
         let mut found = Vec::new();
-        let storage = attribute(NESTED | INET_DIAG_REQ_SK_BPF_STORAGES, &attribute(1, bytes_of(&kernel.sockets.as_fd().as_raw_fd())));
+        let storage = attribute(
+            NESTED | INET_DIAG_REQ_SK_BPF_STORAGES,
+            &attribute(1, bytes_of(&kernel.sockets.as_fd().as_raw_fd())),
+        );
         for family in [libc::AF_INET as u8, libc::AF_INET6 as u8] {
             let request = InetRequest { family, protocol, states: STATES, ..Zeroable::zeroed() };
             self.ask(SOCK_DIAG_BY_FAMILY, REQUEST_DUMP, &[bytes_of(&request), &storage].concat(), |reply| {
@@ -84,7 +94,11 @@ impl Diag {
                 let message: InetMessage = pod_read_unaligned(message);
                 let value = find(find(find(rest, INET_DIAG_SK_BPF_STORAGES)?, 1)?, SK_DIAG_BPF_STORAGE_MAP_VALUE)?;
                 let state = bytemuck::checked::try_pod_read_unaligned(value).ok()?;
-                found.push(Known { state, unacknowledged: message.write_queue, request: InetRequest { id: message.id, ..request } });
+                found.push(Known {
+                    state,
+                    unacknowledged: message.write_queue,
+                    request: InetRequest { id: message.id, ..request },
+                });
                 Some(())
             })?;
         }
@@ -102,14 +116,33 @@ impl Diag {
     /// Whether we can destroy sockets at all, tried on a listener of our own.
     pub fn can_destroy() -> bool {
         let try_once = || {
-            let listener = rustix::net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+            let listener =
+                rustix::net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
             rustix::net::sockopt::set_ip_freebind(&listener, true)?;
             rustix::net::bind(&listener, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0))?;
             rustix::net::listen(&listener, 1)?;
             let port = SocketAddrV4::try_from(rustix::net::getsockname(&listener)?)?.port();
             // `struct inet_diag_sockid`: the ports, two addresses, an interface, and "no cookie".
-            let id = [bytemuck::cast([port.to_be(), 0]), Ipv4Addr::LOCALHOST.to_bits().to_be(), 0, 0, 0, 0, 0, 0, 0, 0, u32::MAX, u32::MAX];
-            let request = InetRequest { family: libc::AF_INET as u8, protocol: libc::IPPROTO_TCP as u8, id, ..Zeroable::zeroed() };
+            let id = [
+                bytemuck::cast([port.to_be(), 0]),
+                Ipv4Addr::LOCALHOST.to_bits().to_be(),
+                0,
+                0,
+                0,
+                0,
+                0,
+                0,
+                0,
+                0,
+                u32::MAX,
+                u32::MAX,
+            ];
+            let request = InetRequest {
+                family: libc::AF_INET as u8,
+                protocol: libc::IPPROTO_TCP as u8,
+                id,
+                ..Zeroable::zeroed()
+            };
             Self::open(&Netns::own()?)?.ask(SOCK_DESTROY, REQUEST_ACK, bytes_of(&request), |_| None)
         };
         try_once().is_ok()
@@ -129,8 +162,14 @@ impl Diag {
                 _ => name.split(|&byte| byte == 0).next()?.to_vec(),
             };
             let [low, high]: [u32; 2] = pod_read_unaligned(&message[8..]);
-            let file = find(rest, 1).and_then(|file| bytemuck::try_pod_read_unaligned::<[u32; 2]>(file).ok()).map(|[inode, device]| (device, inode));
-            found.push(UnixSocket { cookie: u64::from(high) << 32 | u64::from(low), name: OsStr::from_bytes(&name).into(), file });
+            let file = find(rest, 1)
+                .and_then(|file| bytemuck::try_pod_read_unaligned::<[u32; 2]>(file).ok())
+                .map(|[inode, device]| (device, inode));
+            found.push(UnixSocket {
+                cookie: u64::from(high) << 32 | u64::from(low),
+                name: OsStr::from_bytes(&name).into(),
+                file,
+            });
             Some(())
         })?;
         Ok(found)
@@ -142,7 +181,9 @@ impl Diag {
         let mut buffer = Vec::with_capacity(32 << 10);
         loop {
             buffer.clear();
-            rustix::io::retry_on_intr(|| rustix::net::recv(&self.0, rustix::buffer::spare_capacity(&mut buffer), RecvFlags::empty()))?;
+            rustix::io::retry_on_intr(|| {
+                rustix::net::recv(&self.0, rustix::buffer::spare_capacity(&mut buffer), RecvFlags::empty())
+            })?;
             let mut rest = &buffer[..];
             while let Some(header) = rest.get(..20) {
                 let [len, kind, _, _, status]: [u32; 5] = pod_read_unaligned(header);

@@ -100,7 +100,10 @@ impl Kernel {
     /// How many hooks a guard should have, and the names of those that the kernel does not have on `cgroup`.
     pub fn missing(&self, cgroup: &Cgroup) -> (usize, Vec<&'static str>) {
         let hooks = self.programs.iter().map(|program| program.hook);
-        (self.programs.len(), hooks.filter(|hook| !matches!(find(cgroup, hook, false), Ok(Some(_)))).map(|hook| hook.name).collect())
+        (
+            self.programs.len(),
+            hooks.filter(|hook| !matches!(find(cgroup, hook, false), Ok(Some(_)))).map(|hook| hook.name).collect(),
+        )
     }
 }
 
@@ -110,7 +113,11 @@ pub struct Probe<'a>(&'a Cgroup, &'a Program);
 
 impl Kernel {
     pub fn probe<'a>(&'a self, cgroup: &'a Cgroup) -> std::io::Result<Probe<'a>> {
-        let program = self.programs.iter().find(|program| program.hook.name == SETSOCKOPT.name).ok_or(std::io::ErrorKind::NotFound)?;
+        let program = self
+            .programs
+            .iter()
+            .find(|program| program.hook.name == SETSOCKOPT.name)
+            .ok_or(std::io::ErrorKind::NotFound)?;
         let old = find(cgroup, program.hook, false)?;
         bpf::attach(cgroup, &program.fd, program.hook.kind, old.as_ref().map(AsFd::as_fd))?;
         Ok(Probe(cgroup, program))
@@ -139,6 +146,7 @@ pub fn guards_cgroup(cgroup: &Cgroup, inherited: bool) -> Result<bool> {
 
 fn find(cgroup: &Cgroup, hook: &Hook, inherited: bool) -> std::io::Result<Option<OwnedFd>> {
     match bpf::attached(cgroup, hook.kind, inherited) {
+        // A kernel built without the BPF security module does not know the type.
         Err(error) if hook.lsm.is_some() && error.raw_os_error() == Some(libc::EINVAL) => Ok(None),
         programs => Ok(programs?.into_iter().find(|(name, _)| name == hook.name).map(|(_, fd)| fd)),
     }
@@ -146,7 +154,9 @@ fn find(cgroup: &Cgroup, hook: &Hook, inherited: bool) -> std::io::Result<Option
 
 fn explain(error: std::io::Error) -> std::io::Error {
     let hint = match error.raw_os_error() {
-        Some(libc::EPERM) => "another program on it or above it was attached as the only one, or we lack CAP_NET_ADMIN; `bpftool cgroup tree` shows which",
+        Some(libc::EPERM) => {
+            "another program on it or above it was attached as the only one, or we lack CAP_NET_ADMIN; `bpftool cgroup tree` shows which"
+        }
         Some(libc::E2BIG) => "the kernel's limit of programs on this hook is reached; `bpftool cgroup tree` shows them",
         _ => return error,
     };
@@ -161,8 +171,11 @@ pub fn has_lsm() -> bool {
         fsconfig_create(&context)?;
         let mount = fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
         let mut list = String::new();
-        std::fs::File::from(rustix::fs::openat(mount, "lsm", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?).read_to_string(&mut list)?;
+        std::fs::File::from(rustix::fs::openat(mount, "lsm", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?)
+            .read_to_string(&mut list)?;
         Ok(list)
     };
-    std::fs::read_to_string("/sys/kernel/security/lsm").or_else(|_| active()).is_ok_and(|list| list.trim().split(',').any(|name| name == "bpf"))
+    std::fs::read_to_string("/sys/kernel/security/lsm")
+        .or_else(|_| active())
+        .is_ok_and(|list| list.trim().split(',').any(|name| name == "bpf"))
 }

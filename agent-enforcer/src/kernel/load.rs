@@ -24,7 +24,21 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("programs.o");
 /// The tries take memory only for what they hold; guards have limits of their own.
 const TRIE_ENTRIES: u32 = 1 << 30;
 
-const MAPS: &[&str] = &["CONFIGS", "SOCKETS", "HELLOS", "UNIX_OWNERS", "RANGES", "PORTS", "PINS", "COUNTERS", "METERS", "FLOWS", "TALKS", "SHARED", "EVENTS"];
+const MAPS: &[&str] = &[
+    "CONFIGS",
+    "SOCKETS",
+    "HELLOS",
+    "UNIX_OWNERS",
+    "RANGES",
+    "PORTS",
+    "PINS",
+    "COUNTERS",
+    "METERS",
+    "FLOWS",
+    "TALKS",
+    "SHARED",
+    "EVENTS",
+];
 
 /// Sizes of the maps that take their memory at once.
 #[derive(Clone, Copy, Debug)]
@@ -38,8 +52,9 @@ pub struct Capacity {
 }
 
 impl Capacity {
-    pub const ONE_RUN: Self = Self { guards: 2, ring_bytes: 8 << 20, flows: 16 << 10, meters: 8 << 10 };
-    pub const HOST: Self = Self { guards: agent_enforcer_common::MAX_GUARDS, ring_bytes: 32 << 20, flows: 128 << 10, meters: 128 << 10 };
+    pub const ONE_RUN: Self = Self { guards: 2, ring_bytes: 16 << 20, flows: 16 << 10, meters: 8 << 10 };
+    pub const HOST: Self =
+        Self { guards: agent_enforcer_common::MAX_GUARDS, ring_bytes: 32 << 20, flows: 128 << 10, meters: 128 << 10 };
 }
 
 impl Kernel {
@@ -74,19 +89,31 @@ fn create_maps(capacity: Capacity, pin_dir: Option<&Path>) -> Result<Ebpf> {
     // The programs read no kernel structure by name.
     loader.btf(None);
     let Capacity { guards, ring_bytes, flows, meters } = capacity;
-    let sizes = [("COUNTERS", guards), ("EVENTS", ring_bytes), ("FLOWS", flows), ("TALKS", flows), ("METERS", meters), ("SHARED", meters)];
+    let sizes = [
+        ("COUNTERS", guards),
+        ("EVENTS", ring_bytes),
+        ("FLOWS", flows),
+        ("TALKS", flows),
+        ("METERS", meters),
+        ("SHARED", meters),
+    ];
     for (name, entries) in sizes.into_iter().chain(["RANGES", "PORTS", "PINS"].map(|name| (name, TRIE_ENTRIES))) {
         loader.map_max_entries(name, entries);
     }
     for (dir, name) in pin_dir.into_iter().flat_map(|dir| MAPS.iter().map(move |name| (dir, name))) {
         loader.map_pin_path(name, dir.join(name));
     }
-    loader.load(OBJECT).doing("create the eBPF maps, which takes root and Linux 6.1 or later (`agent-enforcer doctor` says more)")
+    loader
+        .load(OBJECT)
+        .doing("create the eBPF maps, which takes root and Linux 6.1 or later (`agent-enforcer doctor` says more)")
 }
 
 /// The verifier takes most of the start-up time, so programs load side by side, the largest first.
 fn load_programs(ebpf: &mut Ebpf, btf: Option<&Btf>) -> Result<Vec<Program>> {
-    let mut work: Vec<_> = ebpf.programs_mut().filter_map(|(name, program)| Some((HOOKS.iter().position(|hook| hook.name == name)?, program))).collect();
+    let mut work: Vec<_> = ebpf
+        .programs_mut()
+        .filter_map(|(name, program)| Some((HOOKS.iter().position(|hook| hook.name == name)?, program)))
+        .collect();
     work.sort_by_key(|(at, _)| *at);
     let work = Mutex::new(work);
     let load_some = || {
@@ -120,7 +147,11 @@ fn load(hook: &Hook, program: &mut AnyProgram, btf: Option<&Btf>) -> Result<Opti
         (AnyProgram::SockOps(program), _) => program.load(),
         (AnyProgram::LsmCgroup(program), Some((name, btf))) => match program.load(name, btf) {
             // Some hosts forbid the program type outright, before the verifier runs.
-            Err(aya::programs::ProgramError::LoadError { io_error, .. }) if io_error.raw_os_error() == Some(libc::EPERM) => return Ok(None),
+            Err(aya::programs::ProgramError::LoadError { io_error, .. })
+                if io_error.raw_os_error() == Some(libc::EPERM) =>
+            {
+                return Ok(None);
+            }
             loaded => loaded,
         },
         (AnyProgram::LsmCgroup(_), None) => return Ok(None),

@@ -35,19 +35,37 @@ impl User {
         let action = || format!("run as {text:?}");
         let (user, group) = text.split_once(':').map_or((text, None), |(user, group)| (user, Some(group)));
         let number = user.parse::<u32>().ok().filter(|&uid| uid != u32::MAX);
-        let listed = number.map_or_else(|| nix::unistd::User::from_name(user), |uid| nix::unistd::User::from_uid(Uid::from_raw(uid))).doing(action())?;
+        let listed = number
+            .map_or_else(|| nix::unistd::User::from_name(user), |uid| nix::unistd::User::from_uid(Uid::from_raw(uid)))
+            .doing(action())?;
         let mut found = match (listed, number) {
             (Some(listed), _) => {
-                let groups = CString::new(&*listed.name).ok().and_then(|name| nix::unistd::getgrouplist(&name, listed.gid).ok()).unwrap_or_default();
-                Self { uid: listed.uid.as_raw(), gid: listed.gid.as_raw(), groups: groups.into_iter().map(Gid::as_raw).collect(), name: listed.name, home: listed.dir }
+                let groups = CString::new(&*listed.name)
+                    .ok()
+                    .and_then(|name| nix::unistd::getgrouplist(&name, listed.gid).ok())
+                    .unwrap_or_default();
+                Self {
+                    uid: listed.uid.as_raw(),
+                    gid: listed.gid.as_raw(),
+                    groups: groups.into_iter().map(Gid::as_raw).collect(),
+                    name: listed.name,
+                    home: listed.dir,
+                }
             }
-            (None, Some(uid)) => Self { name: user.into(), uid, gid: uid, groups: Vec::new(), home: "/nonexistent".into() },
+            (None, Some(uid)) => {
+                Self { name: user.into(), uid, gid: uid, groups: Vec::new(), home: "/nonexistent".into() }
+            }
             (None, None) if user == "nobody" => return Self::find("65534"),
             (None, None) => return Err(Error::new(action(), "there is no such user")),
         };
         if let Some(group) = group {
-            let gid = group.parse().ok().filter(|&gid| gid != u32::MAX).or_else(|| Some(nix::unistd::Group::from_name(group).ok()??.gid.as_raw()));
-            (found.gid, found.groups) = (gid.ok_or_else(|| Error::new(action(), "there is no such group"))?, Vec::new());
+            let gid = group
+                .parse()
+                .ok()
+                .filter(|&gid| gid != u32::MAX)
+                .or_else(|| Some(nix::unistd::Group::from_name(group).ok()??.gid.as_raw()));
+            (found.gid, found.groups) =
+                (gid.ok_or_else(|| Error::new(action(), "there is no such group"))?, Vec::new());
         }
         Ok(found)
     }
@@ -80,10 +98,18 @@ pub fn elevate() -> Error {
     });
     let started = holder.and_then(|holder| Ok((holder, std::env::current_exe()?))).map(|(holder, program)| {
         let mut arguments = std::env::args_os().skip(1);
-        Command::new("sudo").arg("--").arg(program).args(arguments.next()).arg(format!("--caller={}", holder.as_raw_nonzero())).args(arguments).exec()
+        Command::new("sudo")
+            .arg("--")
+            .arg(program)
+            .args(arguments.next())
+            .arg(format!("--caller={}", holder.as_raw_nonzero()))
+            .args(arguments)
+            .exec()
     });
     match started.doing(action) {
-        Ok(error) => Error::new(action, format!("sudo does not start ({error}); a guard needs root, so run this as root")),
+        Ok(error) => {
+            Error::new(action, format!("sudo does not start ({error}); a guard needs root, so run this as root"))
+        }
         Err(error) => error,
     }
 }
@@ -94,8 +120,10 @@ impl Caller {
         let sudo_uid = std::env::var("SUDO_UID").ok().filter(|uid| uid != "0");
         let user = sudo_uid.as_deref().map(User::find).transpose()?;
         let Some(holder) = holder.and_then(Pid::from_raw) else {
-            let numbers = numbers("self").into_iter().filter(|&number| sys::process::is_inheritable(number)).collect::<Vec<_>>();
-            let descriptors = numbers.into_iter().filter_map(|number| Some((number, sys::process::duplicate(number)?))).collect();
+            let numbers =
+                numbers("self").into_iter().filter(|&number| sys::process::is_inheritable(number)).collect::<Vec<_>>();
+            let descriptors =
+                numbers.into_iter().filter_map(|number| Some((number, sys::process::duplicate(number)?))).collect();
             return Ok(Self { user, environment: std::env::vars_os().collect(), descriptors, owner: 0 });
         };
         let user = user.ok_or_else(|| Error::new("take over from the caller", "sudo did not say who called"))?;
@@ -109,9 +137,15 @@ impl Caller {
             return Err(io::Error::other("the process named is not the caller's"));
         }
         let variables = std::fs::read(format!("/proc/{pid}/environ"))?;
-        let split = |variable: &[u8]| memchr::memchr(b'=', variable).map(|at| (OsStr::from_bytes(&variable[..at]).into(), OsStr::from_bytes(&variable[at + 1..]).into()));
+        let split = |variable: &[u8]| {
+            memchr::memchr(b'=', variable)
+                .map(|at| (OsStr::from_bytes(&variable[..at]).into(), OsStr::from_bytes(&variable[at + 1..]).into()))
+        };
         let environment = variables.split(|&byte| byte == 0).filter_map(split).collect();
-        let descriptors = numbers(&pid).into_iter().filter_map(|number| Some((number, process::pidfd_getfd(&handle, number, PidfdGetfdFlags::empty()).ok()?))).collect();
+        let descriptors = numbers(&pid)
+            .into_iter()
+            .filter_map(|number| Some((number, process::pidfd_getfd(&handle, number, PidfdGetfdFlags::empty()).ok()?)))
+            .collect();
         let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
         let mask = status.lines().find_map(|line| u32::from_str_radix(line.strip_prefix("Umask:")?.trim(), 8).ok());
         mask.map(|mask| process::umask(rustix::fs::Mode::from_raw_mode(mask)));
@@ -158,9 +192,15 @@ fn numbers(pid: &str) -> Vec<RawFd> {
 /// `table` is `/proc/PID/limits`, whose rows are in the order of the resources' numbers.
 fn adopt_limits(table: &str) {
     use Resource::*;
-    let resources = [Cpu, Fsize, Data, Stack, Core, Rss, Nproc, Nofile, Memlock, As, Locks, Sigpending, Msgqueue, Nice, Rtprio, Rttime];
+    let resources = [
+        Cpu, Fsize, Data, Stack, Core, Rss, Nproc, Nofile, Memlock, As, Locks, Sigpending, Msgqueue, Nice, Rtprio,
+        Rttime,
+    ];
     for (resource, row) in resources.into_iter().zip(table.lines().skip(1)) {
-        let mut limits = row.split_whitespace().filter(|word| *word == "unlimited" || word.parse::<u64>().is_ok()).map(|word| word.parse().ok());
+        let mut limits = row
+            .split_whitespace()
+            .filter(|word| *word == "unlimited" || word.parse::<u64>().is_ok())
+            .map(|word| word.parse().ok());
         if let (Some(current), Some(maximum)) = (limits.next(), limits.next()) {
             // One that is above what we may set stays as sudo left it.
             let _ = process::setrlimit(resource, Rlimit { current, maximum });

@@ -12,14 +12,21 @@ use crate::kernel::{Error, Result};
 
 /// Files, pipes, terminals and socket pairs. The rest is closed; on a standard descriptor it is an error.
 pub(super) fn inheritable(caller: &mut Caller) -> Result<Vec<(RawFd, OwnedFd)>> {
-    let standard = [("input", rustix::stdio::stdin()), ("output", rustix::stdio::stdout()), ("error", rustix::stdio::stderr())];
+    let standard =
+        [("input", rustix::stdio::stdin()), ("output", rustix::stdio::stdout()), ("error", rustix::stdio::stderr())];
     for (name, fd) in standard {
         // A service's output is a connected unix socket, to the journal.
         if let Some(what) = danger(fd, true) {
-            return Err(Error::new("start the command", format!("its standard {name} is {what}, which no guard covers; put a pipe in between, as in `| cat`")));
+            return Err(Error::new(
+                "start the command",
+                format!("its standard {name} is {what}, which no guard covers; put a pipe in between, as in `| cat`"),
+            ));
         }
     }
-    Ok(std::mem::take(&mut caller.descriptors).into_iter().filter(|(_, fd)| danger(fd.as_fd(), false).is_none()).collect())
+    Ok(std::mem::take(&mut caller.descriptors)
+        .into_iter()
+        .filter(|(_, fd)| danger(fd.as_fd(), false).is_none())
+        .collect())
 }
 
 fn danger(fd: BorrowedFd<'_>, is_standard: bool) -> Option<&'static str> {
@@ -31,10 +38,16 @@ fn danger(fd: BorrowedFd<'_>, is_standard: bool) -> Option<&'static str> {
         FileType::Socket => {
             let peer = rustix::net::getpeername(fd).ok().flatten().and_then(|peer| SocketAddrUnix::try_from(peer).ok());
             // One made outside the cgroup could be pointed at any host service later, unless it is a connected stream.
-            let is_fixed = sockopt::socket_type(fd) != Ok(SocketType::DGRAM) && peer.is_some_and(|peer| is_standard || (peer.path().is_none() && peer.abstract_name().is_none()));
+            let is_fixed = sockopt::socket_type(fd) != Ok(SocketType::DGRAM)
+                && peer.is_some_and(|peer| is_standard || (peer.path().is_none() && peer.abstract_name().is_none()));
             (!is_fixed).then_some("a socket that could reach a host service")
         }
-        FileType::RegularFile if rustix::fs::fstatfs(fd).is_ok_and(|found| found.f_type == libc::CGROUP2_SUPER_MAGIC as rustix::fs::FsWord) => Some("a cgroup file"),
+        FileType::RegularFile
+            if rustix::fs::fstatfs(fd)
+                .is_ok_and(|found| found.f_type == libc::CGROUP2_SUPER_MAGIC as rustix::fs::FsWord) =>
+        {
+            Some("a cgroup file")
+        }
         // A tun device.
         FileType::CharacterDevice if stat.st_rdev == rustix::fs::makedev(10, 200) => Some("a network device"),
         _ => None,

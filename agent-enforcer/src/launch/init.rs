@@ -32,8 +32,17 @@ use crate::{
     text::printable,
 };
 
-pub(super) fn main(plan: &Plan, inherited: &[(RawFd, OwnedFd)], parent: &Cgroup, cgroup: &Cgroup, mut channel: UnixStream, mask: SigSet) -> i32 {
-    let report = start(plan, inherited, cgroup, &mut channel, mask).and_then(|command| command.map_or(Ok(None), |command| tend(command, &mut channel).doing("wait for the command")));
+pub(super) fn main(
+    plan: &Plan,
+    inherited: &[(RawFd, OwnedFd)],
+    parent: &Cgroup,
+    cgroup: &Cgroup,
+    mut channel: UnixStream,
+    mask: SigSet,
+) -> i32 {
+    let report = start(plan, inherited, cgroup, &mut channel, mask).and_then(|command| {
+        command.map_or(Ok(None), |command| tend(command, &mut channel).doing("wait for the command"))
+    });
     let report = report.unwrap_or_else(|error| {
         eprintln!("agent-enforcer: {error}");
         Some(Report::Exited(FAILED))
@@ -43,23 +52,38 @@ pub(super) fn main(plan: &Plan, inherited: &[(RawFd, OwnedFd)], parent: &Cgroup,
     while !matches!(wait(WaitOptions::empty()), Err(rustix::io::Errno::CHILD)) {}
     if report.is_none_or(|report| channel.write_all(&report.encode()).is_err()) {
         // `run` is dead, so cleaning up falls to us. Our own view of cgroupfs is read-only; this descriptor's is not.
-        let _ = rustix::fs::unlinkat(parent, cgroup.name().file_name().unwrap_or_default(), rustix::fs::AtFlags::REMOVEDIR);
+        let _ =
+            rustix::fs::unlinkat(parent, cgroup.name().file_name().unwrap_or_default(), rustix::fs::AtFlags::REMOVEDIR);
     }
     0
 }
 
 /// `None` if `run` gave up, or died, before the guard was whole.
-fn start(plan: &Plan, inherited: &[(RawFd, OwnedFd)], cgroup: &Cgroup, channel: &mut UnixStream, mask: SigSet) -> Result<Option<Pid>> {
+fn start(
+    plan: &Plan,
+    inherited: &[(RawFd, OwnedFd)],
+    cgroup: &Cgroup,
+    channel: &mut UnixStream,
+    mask: SigSet,
+) -> Result<Option<Pid>> {
     // An ignored SIGCHLD would leave nothing to wait for.
     sys::process::restore_default(Signal::SIGCHLD);
     let view = mounts::View::isolate(plan)?;
     let Ok(go) = read_go(channel) else { return Ok(None) };
     let mut environment = plan.caller.environment_for(&plan.user);
-    environment.extend(desk::ENVIRONMENT.into_iter().chain([("AGENT_ENFORCER_RUN_ID", &*go.run_id)]).map(|(name, value)| (name.into(), value.into())));
+    environment.extend(
+        desk::ENVIRONMENT
+            .into_iter()
+            .chain([("AGENT_ENFORCER_RUN_ID", &*go.run_id)])
+            .map(|(name, value)| (name.into(), value.into())),
+    );
     if let Some(certificate) = &go.certificate {
         let dir = Path::new(mounts::TRUST_DIR);
         trust::write(dir, certificate, plan.roots.iter().cloned()).doing("write the certificates")?;
-        let variables = trust::environment(dir, environment.get(std::ffi::OsStr::new("JAVA_TOOL_OPTIONS")).map(|options| &**options));
+        let variables = trust::environment(
+            dir,
+            environment.get(std::ffi::OsStr::new("JAVA_TOOL_OPTIONS")).map(|options| &**options),
+        );
         environment.extend(variables.into_iter().map(|(name, value)| (name.into(), value)));
     }
     view.finish(&go)?;
@@ -79,11 +103,20 @@ fn start(plan: &Plan, inherited: &[(RawFd, OwnedFd)], cgroup: &Cgroup, channel: 
 }
 
 /// The search of `PATH` reports a folder that the user cannot enter, even if the program is nowhere.
-fn cannot_start(plan: &Plan, error: &io::Error, environment: &std::collections::BTreeMap<std::ffi::OsString, std::ffi::OsString>) -> i32 {
+fn cannot_start(
+    plan: &Plan,
+    error: &io::Error,
+    environment: &std::collections::BTreeMap<std::ffi::OsString, std::ffi::OsString>,
+) -> i32 {
     let program = Path::new(&plan.command[0]);
     let path = environment.get(std::ffi::OsStr::new("PATH")).cloned().unwrap_or_default();
-    let is_nowhere = program.components().count() == 1 && !std::env::split_paths(&path).any(|dir| dir.join(program).exists());
-    let (status, why) = if is_nowhere || error.kind() == io::ErrorKind::NotFound { (127, "not found".into()) } else { (126, error.to_string()) };
+    let is_nowhere =
+        program.components().count() == 1 && !std::env::split_paths(&path).any(|dir| dir.join(program).exists());
+    let (status, why) = if is_nowhere || error.kind() == io::ErrorKind::NotFound {
+        (127, "not found".into())
+    } else {
+        (126, error.to_string())
+    };
     eprintln!("agent-enforcer: cannot run {} as {}: {why}", printable(&program.to_string_lossy()), plan.user.name);
     status
 }
@@ -98,7 +131,8 @@ fn read_go(channel: &mut UnixStream) -> io::Result<Go> {
 
 /// Reaps orphans and passes signals on until the command ends. `None` if `run` ends first.
 fn tend(command: Pid, channel: &mut UnixStream) -> io::Result<Option<Report>> {
-    let children = SignalFd::with_flags(&[Signal::SIGCHLD].into_iter().collect(), SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+    let children =
+        SignalFd::with_flags(&[Signal::SIGCHLD].into_iter().collect(), SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
     loop {
         while children.read_signal()?.is_some() {}
         while let Some((pid, status)) = wait(WaitOptions::NOHANG | WaitOptions::UNTRACED)? {

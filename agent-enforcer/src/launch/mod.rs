@@ -70,7 +70,8 @@ impl Launch {
         let (channel, theirs) = UnixStream::pair().doing("make a channel")?;
         let mask = supervise::signals().thread_swap_mask(SigmaskHow::SIG_BLOCK).doing("block signals")?;
         // Below our own cgroup, so that its limits and its supervisor still cover the command.
-        let cgroup = parent.create_child(&format!("{RUN_CGROUP_PREFIX}{}-{:08x}", std::process::id(), fastrand::u32(..)))?;
+        let cgroup =
+            parent.create_child(&format!("{RUN_CGROUP_PREFIX}{}-{:08x}", std::process::id(), fastrand::u32(..)))?;
         cgroup.try_claim();
         let mut ours = Some(channel);
         let spawned = crate::sys::process::spawn(libc::CLONE_NEWPID | libc::CLONE_NEWNS, None, || {
@@ -78,7 +79,9 @@ impl Launch {
             ours = None;
             init::main(&plan, &inherited, &parent, &cgroup, theirs, mask)
         });
-        let init = spawned.inspect_err(|_| drop(cgroup.remove())).doing("make the command's namespaces, which needs root with CAP_SYS_ADMIN")?;
+        let init = spawned
+            .inspect_err(|_| drop(cgroup.remove()))
+            .doing("make the command's namespaces, which needs root with CAP_SYS_ADMIN")?;
         Ok(Self { cgroup, init, channel: ours.expect("taken only in the child") })
     }
 
@@ -107,9 +110,19 @@ impl Drop for Launch {
 
 /// Removes the cgroups of runs that were killed together with their init.
 fn remove_stale(parent: &Cgroup) {
-    let is_dead = |name: &str| name.strip_prefix(RUN_CGROUP_PREFIX).and_then(|rest| rest.split_once('-')).is_some_and(|(pid, _)| !std::path::Path::new("/proc").join(pid).exists());
-    let stale = std::fs::read_dir(parent.path()).into_iter().flatten().flatten().filter(|entry| entry.file_name().to_str().is_some_and(is_dead));
+    let is_dead = |name: &str| {
+        name.strip_prefix(RUN_CGROUP_PREFIX)
+            .and_then(|rest| rest.split_once('-'))
+            .is_some_and(|(pid, _)| !std::path::Path::new("/proc").join(pid).exists())
+    };
+    let stale = std::fs::read_dir(parent.path())
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|entry| entry.file_name().to_str().is_some_and(is_dead));
     // One that still holds a process cannot be removed, and keeps its hooks.
-    stale.filter_map(|entry| Cgroup::open(&entry.path()).ok()).filter(Cgroup::try_claim).for_each(|cgroup| drop(cgroup.remove()));
+    stale
+        .filter_map(|entry| Cgroup::open(&entry.path()).ok())
+        .filter(Cgroup::try_claim)
+        .for_each(|cgroup| drop(cgroup.remove()));
 }
-

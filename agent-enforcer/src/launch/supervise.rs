@@ -61,7 +61,9 @@ impl Report {
 
     fn read(channel: &mut UnixStream) -> io::Result<Self> {
         let mut bytes = [0; 2];
-        channel.read_exact(&mut bytes).map_err(|_| io::Error::other("the command's init was killed, and the command with it"))?;
+        channel
+            .read_exact(&mut bytes)
+            .map_err(|_| io::Error::other("the command's init was killed, and the command with it"))?;
         Ok([Self::Exited, Self::Killed, Self::Stopped][usize::from(bytes[0]).min(2)](bytes[1].into()))
     }
 }
@@ -82,7 +84,9 @@ impl Order {
 /// Those that are passed on, and SIGCHLD, which the init waits for.
 pub(super) fn signals() -> SigSet {
     use Signal::*;
-    [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH, SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU, SIGCHLD].into_iter().collect()
+    [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH, SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU, SIGCHLD]
+        .into_iter()
+        .collect()
 }
 
 pub(super) fn wait(channel: &mut UnixStream, terminal: &mut Terminal) -> io::Result<Exit> {
@@ -95,7 +99,8 @@ pub(super) fn wait(channel: &mut UnixStream, terminal: &mut Terminal) -> io::Res
                 terminal.resume();
             }
             // The terminal signals a whole group, so a command in ours has had it already, if it existed then.
-            let has_had_it = info.ssi_code == libc::SI_KERNEL && signal != Signal::SIGHUP && !terminal.has_own_group() && !is_early;
+            let has_had_it =
+                info.ssi_code == libc::SI_KERNEL && signal != Signal::SIGHUP && !terminal.has_own_group() && !is_early;
             if signal != Signal::SIGCHLD && !has_had_it {
                 // If the init is gone, the read below says so.
                 let _ = channel.write_all(&[signal as u8, terminal.has_own_group().into()]);

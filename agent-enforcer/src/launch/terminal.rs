@@ -36,7 +36,9 @@ impl Terminal {
 impl Drop for Terminal {
     /// Takes the terminal back from a group that has ended.
     fn drop(&mut self) {
-        if tcgetpgrp(stdin()).is_ok_and(|owner| Some(owner) == self.group || test_kill_process_group(owner) == Err(rustix::io::Errno::SRCH)) {
+        if tcgetpgrp(stdin()).is_ok_and(|owner| {
+            Some(owner) == self.group || test_kill_process_group(owner) == Err(rustix::io::Errno::SRCH)
+        }) {
             let _ = tcsetpgrp(stdin(), getpgrp());
         }
     }

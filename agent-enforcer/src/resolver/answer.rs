@@ -32,8 +32,13 @@ impl Answer {
         message.metadata.response_code = response.metadata.response_code;
         let mut owner = response.queries.first().map(|query| query.name.clone()).unwrap_or_default();
         for _ in 0..MAX_CHAIN {
-            let alias = response.answers.iter().position(|record| record.name == owner && record.record_type() == RecordType::CNAME);
-            let Some(record) = alias.filter(|_| kind != RecordType::CNAME).map(|at| response.answers.remove(at)) else { break };
+            let alias = response
+                .answers
+                .iter()
+                .position(|record| record.name == owner && record.record_type() == RecordType::CNAME);
+            let Some(record) = alias.filter(|_| kind != RecordType::CNAME).map(|at| response.answers.remove(at)) else {
+                break;
+            };
             if let RData::CNAME(target) = &record.data {
                 owner = target.0.clone();
             }

@@ -76,7 +76,8 @@ mod tests {
     fn an_answer_ends_with_its_ttl_or_its_generation() {
         let (mut cache, start) = (Cache::default(), Instant::now());
         cache.insert(key(0), [1].into(), 10, 7, start);
-        let left = |seconds, generation| cache.get(&key(0), generation, start + Duration::from_secs(seconds)).map(|hit| hit.1);
+        let left =
+            |seconds, generation| cache.get(&key(0), generation, start + Duration::from_secs(seconds)).map(|hit| hit.1);
         assert_eq!([left(0, 7), left(4, 7), left(10, 7), left(0, 8)], [Some(10), Some(6), None, None]);
     }
 

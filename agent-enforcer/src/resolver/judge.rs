@@ -52,10 +52,13 @@ impl Resolver {
             return Ruling::Local(Some(attempt.denied(&refusal)), ResponseCode::NXDomain, None);
         };
         if name.is_localhost() {
-            let address = if question.kind == RecordType::AAAA { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() };
+            let address =
+                if question.kind == RecordType::AAAA { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() };
             return Ruling::Local(None, ResponseCode::NoError, Some(address));
         }
-        let unasked = |attempt, why: &str| Ruling::Local(Some(Attempt { detail: Some(why.into()), ..attempt }), ResponseCode::NXDomain, None);
+        let unasked = |attempt, why: &str| {
+            Ruling::Local(Some(Attempt { detail: Some(why.into()), ..attempt }), ResponseCode::NXDomain, None)
+        };
         if name.is_within("in-addr.arpa") || name.is_within("ip6.arpa") {
             return unasked(attempt, "a reverse look-up, answered here");
         }
@@ -92,12 +95,17 @@ impl Resolver {
         }
         // Under a wildcard over a search domain every name has a granted expansion. So a stem
         // counts as innocent by its expansions only if one of them is granted by name.
-        let expands_to_grant = |stem: &HostName| settings.expansions(stem).any(|full| policy.contract.names_exactly(&full) && is_granted(&full));
+        let expands_to_grant = |stem: &HostName| {
+            settings.expansions(stem).any(|full| policy.contract.names_exactly(&full) && is_granted(&full))
+        };
         (expands_to_grant(name) || stems().any(|stem| is_granted(&stem) || expands_to_grant(&stem)))
             .then_some("a search-list guess at a granted name, answered here")
     }
 }
 
 fn over_budget(contract: &Contract) -> Refusal<'static> {
-    Refusal::new(Reason::BudgetExceeded, format!("max_names = {} is used up", contract.budget.max_names.unwrap_or_default()))
+    Refusal::new(
+        Reason::BudgetExceeded,
+        format!("max_names = {} is used up", contract.budget.max_names.unwrap_or_default()),
+    )
 }

@@ -94,7 +94,14 @@ impl Resolver {
     }
 
     /// Writes the reply to `out` if it is known at once; `out` stays empty for what is no query.
-    fn reply_now(&self, policy: &Policy, query: &[u8], transport: Transport, who: Who, out: &mut Vec<u8>) -> Option<Waiting> {
+    fn reply_now(
+        &self,
+        policy: &Policy,
+        query: &[u8],
+        transport: Transport,
+        who: Who,
+        out: &mut Vec<u8>,
+    ) -> Option<Waiting> {
         let mut attempt = Attempt::new(EventKind::Dns, who);
         let question = match Question::parse(query, transport) {
             Ok(question) => question,
@@ -132,7 +139,8 @@ impl Resolver {
             Err(Failure::Refused(refused)) => {
                 let is_full = refused.reason == Some(Reason::BudgetExceeded);
                 self.account.note(Attempt { who: attempt.who, ..*refused });
-                let (code, address) = if is_full { (ResponseCode::ServFail, None) } else { judge::denial(&self.account.policy()) };
+                let (code, address) =
+                    if is_full { (ResponseCode::ServFail, None) } else { judge::denial(&self.account.policy()) };
                 question.reply_locally(code, address, out);
             }
             Err(Failure::Unavailable(why)) => self.give_up(&question, attempt, why, out),
@@ -189,7 +197,11 @@ impl Resolver {
     async fn ask_upstream(&self, key: &Key) -> Outcome {
         let (name, kind) = key;
         let servers = self.settings.current();
-        let response = self.upstream.ask(&*self.steward, &servers.name_servers, name, *kind).await.map_err(Failure::Unavailable)?;
+        let response = self
+            .upstream
+            .ask(&*self.steward, &servers.name_servers, name, *kind)
+            .await
+            .map_err(Failure::Unavailable)?;
         let answer = Answer::of(response, *kind);
         let policy = self.account.policy();
         let attempt = || Attempt::new(EventKind::Dns, Who::default()).to(&Host::Name(name.clone()));

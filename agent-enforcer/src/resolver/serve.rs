@@ -39,7 +39,11 @@ thread_local! {
 }
 
 /// Serves until cancelled. `sender` names the process behind a source address, if the kernel steered it here.
-pub async fn udp(resolver: Arc<Resolver>, socket: UdpSocket, sender: impl Fn(SocketAddr) -> Option<Who>) -> io::Result<()> {
+pub async fn udp(
+    resolver: Arc<Resolver>,
+    socket: UdpSocket,
+    sender: impl Fn(SocketAddr) -> Option<Who>,
+) -> io::Result<()> {
     let socket = Arc::new(watch(socket)?);
     let mut waiting = JoinSet::new();
     loop {
@@ -70,7 +74,12 @@ pub async fn udp(resolver: Arc<Resolver>, socket: UdpSocket, sender: impl Fn(Soc
 }
 
 /// Answers what can be answered at once. Returns how many datagrams there were, and those that must wait.
-fn serve_batch(resolver: &Resolver, socket: &UdpSocket, sender: &impl Fn(SocketAddr) -> Option<Who>, room: usize) -> (usize, Vec<(Waiting, SocketAddr)>) {
+fn serve_batch(
+    resolver: &Resolver,
+    socket: &UdpSocket,
+    sender: &impl Fn(SocketAddr) -> Option<Who>,
+    room: usize,
+) -> (usize, Vec<(Waiting, SocketAddr)>) {
     SCRATCH.with_borrow_mut(|(buffers, out)| {
         let policy = resolver.account.policy();
         let (mut count, mut slow) = (0, Vec::new());
@@ -87,17 +96,24 @@ fn serve_batch(resolver: &Resolver, socket: &UdpSocket, sender: &impl Fn(SocketA
             let start = out.len();
             match resolver.reply_now(&policy, &buffer[..len], Transport::Udp, who, out) {
                 Some(query) if slow.len() < room => slow.push((query, client)),
-                Some(query) => resolver.give_up(&query.question, query.attempt, format!("{MAX_WAITING} queries wait for upstream already"), out),
+                Some(query) => resolver.give_up(
+                    &query.question,
+                    query.attempt,
+                    format!("{MAX_WAITING} queries wait for upstream already"),
+                    out,
+                ),
                 None => {}
             }
             if out.len() > start {
                 replies.push((start..out.len(), SocketAddrAny::from(client)));
             }
         }
-        let slices: smallvec::SmallVec<[_; BATCH]> = replies.iter().map(|(range, _)| [IoSlice::new(&out[range.clone()])]).collect();
+        let slices: smallvec::SmallVec<[_; BATCH]> =
+            replies.iter().map(|(range, _)| [IoSlice::new(&out[range.clone()])]).collect();
         let mut controls: [_; BATCH] = std::array::from_fn(|_| SendAncillaryBuffer::default());
         let parts = replies.iter().zip(&slices).zip(&mut controls);
-        let mut headers: smallvec::SmallVec<[_; BATCH]> = parts.map(|(((_, client), slice), control)| MMsgHdr::new_with_addr(client, slice, control)).collect();
+        let mut headers: smallvec::SmallVec<[_; BATCH]> =
+            parts.map(|(((_, client), slice), control)| MMsgHdr::new_with_addr(client, slice, control)).collect();
         let mut sent = 0;
         while sent < headers.len() {
             // A reply that cannot be sent is passed over; its client asks again.
@@ -113,11 +129,14 @@ pub async fn tcp(resolver: Arc<Resolver>, stream: TcpStream, who: Who) {
     let writer = Arc::new(Mutex::new(writer));
     let mut waiting = JoinSet::new();
     while let Ok(Ok(query)) = timeout(TCP_IDLE, read_framed(&mut reader)).await {
-        while waiting.try_join_next().is_some() || (waiting.len() >= MAX_PIPELINED && waiting.join_next().await.is_some()) {}
+        while waiting.try_join_next().is_some()
+            || (waiting.len() >= MAX_PIPELINED && waiting.join_next().await.is_some())
+        {}
         let (resolver, writer) = (resolver.clone(), writer.clone());
         waiting.spawn(async move {
             let mut reply = Vec::new();
-            if let Some(query) = resolver.reply_now(&resolver.account.policy(), &query, Transport::Tcp, who, &mut reply) {
+            if let Some(query) = resolver.reply_now(&resolver.account.policy(), &query, Transport::Tcp, who, &mut reply)
+            {
                 resolver.reply_later(query, &mut reply).await;
             }
             timeout(TCP_IDLE, async { write_framed(&mut *writer.lock().await, &reply).await }).await

@@ -36,14 +36,21 @@ pub enum SystemFile {
 impl Source {
     pub fn host(server: Option<SocketAddr>) -> Self {
         let host_name = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        Self { server, resolv_conf: SystemFile::Watched("/etc/resolv.conf".into()), hosts: SystemFile::Watched("/etc/hosts".into()), host_name }
+        Self {
+            server,
+            resolv_conf: SystemFile::Watched("/etc/resolv.conf".into()),
+            hosts: SystemFile::Watched("/etc/hosts".into()),
+            host_name,
+        }
     }
 }
 
 impl SystemFile {
     fn stamp(&self) -> Option<[i64; 4]> {
         let Self::Watched(path) = self else { return None };
-        std::fs::metadata(path).ok().map(|found| [found.ino() as i64, found.len() as i64, found.ctime(), found.ctime_nsec()])
+        std::fs::metadata(path)
+            .ok()
+            .map(|found| [found.ino() as i64, found.len() as i64, found.ctime(), found.ctime_nsec()])
     }
 
     /// A missing file reads as an empty one, as it does for libc.
@@ -78,7 +85,10 @@ pub struct Snapshot {
 impl Settings {
     pub(super) fn new(source: Source) -> Self {
         let stamps = [source.resolv_conf.stamp(), source.hosts.stamp()];
-        Self { state: Mutex::new(State { checked: Instant::now(), stamps, snapshot: Arc::new(Snapshot::read(&source)) }), source }
+        Self {
+            state: Mutex::new(State { checked: Instant::now(), stamps, snapshot: Arc::new(Snapshot::read(&source)) }),
+            source,
+        }
     }
 
     /// As last read, without a system call.
@@ -107,7 +117,9 @@ impl Snapshot {
         let listed = conf.nameservers.iter().map(|server| match server {
             resolv_conf::ScopedIp::V4(v4) => SocketAddr::from((*v4, 53)),
             resolv_conf::ScopedIp::V6(v6, zone) => {
-                let index = zone.as_deref().and_then(|zone| zone.parse().ok().or_else(|| nix::net::if_::if_nametoindex(zone).ok()));
+                let index = zone
+                    .as_deref()
+                    .and_then(|zone| zone.parse().ok().or_else(|| nix::net::if_::if_nametoindex(zone).ok()));
                 std::net::SocketAddrV6::new(*v6, 53, 0, index.unwrap_or(0)).into()
             }
         });
@@ -117,7 +129,8 @@ impl Snapshot {
             name_servers.push((Ipv4Addr::LOCALHOST, 53).into());
         }
         let host_name = source.host_name.to_ascii_lowercase();
-        let mut search: Vec<_> = conf.get_last_search_or_domain().filter_map(|domain| HostName::from_ascii(domain)).collect();
+        let mut search: Vec<_> =
+            conf.get_last_search_or_domain().filter_map(|domain| HostName::from_ascii(domain)).collect();
         if search.is_empty() {
             search.extend(host_name.split_once('.').and_then(|(_, domain)| HostName::from_ascii(domain)));
         }

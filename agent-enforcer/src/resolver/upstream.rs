@@ -20,7 +20,11 @@ use tokio::{
     time::timeout,
 };
 
-use super::{Steward, serve::{read_framed, write_framed}, wire::EDNS_PAYLOAD};
+use super::{
+    Steward,
+    serve::{read_framed, write_framed},
+    wire::EDNS_PAYLOAD,
+};
 use crate::contract::HostName;
 
 /// Under the five seconds after which libc gives up, so that the client hears SERVFAIL.
@@ -56,7 +60,13 @@ impl Default for Upstream {
 
 impl Upstream {
     /// A response whose code is NOERROR or NXDOMAIN, or why there is none.
-    pub async fn ask(&self, steward: &dyn Steward, servers: &[SocketAddr], name: &HostName, kind: RecordType) -> Result<Message, String> {
+    pub async fn ask(
+        &self,
+        steward: &dyn Steward,
+        servers: &[SocketAddr],
+        name: &HostName,
+        kind: RecordType,
+    ) -> Result<Message, String> {
         let id = u16::from_ne_bytes(crate::sys::random().map_err(|error| error.to_string())?);
         let mut query = Message::new(id, MessageType::Query, OpCode::Query);
         query.metadata.recursion_desired = true;
@@ -75,7 +85,9 @@ impl Upstream {
         let first = self.preferred.load(Relaxed);
         let tries = (0..servers.len()).map(|offset| (first + offset) % servers.len()).map(|at| async move {
             let response = self.exchange(steward, servers[at], query).await;
-            response.map(|response| (at, response)).map_err(|error| format!("the upstream resolver {} failed: {error}", servers[at]))
+            response
+                .map(|response| (at, response))
+                .map_err(|error| format!("the upstream resolver {} failed: {error}", servers[at]))
         });
         let (at, response) = crate::race::staggered(tries, PATIENCE).await.map_err(Option::unwrap_or_default)?;
         self.preferred.store(at, Relaxed);
@@ -149,7 +161,8 @@ impl Link {
 }
 
 async fn over_tcp(steward: &dyn Steward, server: SocketAddr, query: &Message) -> io::Result<Message> {
-    let mut stream = TcpSocket::from_std_stream(steward.socket(server.ip(), SocketType::STREAM)?.into()).connect(server).await?;
+    let mut stream =
+        TcpSocket::from_std_stream(steward.socket(server.ip(), SocketType::STREAM)?.into()).connect(server).await?;
     write_framed(&mut stream, &query.to_vec().map_err(io::Error::other)?).await?;
     decode(&read_framed(&mut stream).await?, query).ok_or_else(|| io::Error::other("it answered another question"))
 }

@@ -40,7 +40,9 @@ pub(super) struct Question {
 impl Question {
     pub fn parse(bytes: &[u8], transport: Transport) -> Result<Self, ResponseCode> {
         let message = Message::from_vec(bytes).map_err(|_| ResponseCode::FormErr)?;
-        let ([query], MessageType::Query) = (&message.queries[..], message.metadata.message_type) else { return Err(ResponseCode::FormErr) };
+        let ([query], MessageType::Query) = (&message.queries[..], message.metadata.message_type) else {
+            return Err(ResponseCode::FormErr);
+        };
         if message.metadata.op_code != OpCode::Query || query.query_class != DNSClass::IN {
             return Err(ResponseCode::NotImp);
         }
@@ -54,11 +56,19 @@ impl Question {
             text.push('.');
         }
         // A compressed name is shorter on the wire than its labels add up to.
-        let head = bytes.get(..len).filter(|head| skip_name(head, HEADER) == Some(len - 4)).ok_or(ResponseCode::FormErr)?;
+        let head =
+            bytes.get(..len).filter(|head| skip_name(head, HEADER) == Some(len - 4)).ok_or(ResponseCode::FormErr)?;
         let host = HostName::from_ascii(&text).filter(|_| is_plain);
         let odd = if host.is_none() { query.name.to_lowercase().to_ascii().into() } else { CompactString::default() };
         let limit = if transport == Transport::Tcp { u16::MAX } else { message.max_payload().min(4096) };
-        Ok(Self { host, odd, kind: query.query_type, head: head.into(), edns: message.edns.is_some(), limit: limit.into() })
+        Ok(Self {
+            host,
+            odd,
+            kind: query.query_type,
+            head: head.into(),
+            edns: message.edns.is_some(),
+            limit: limit.into(),
+        })
     }
 
     /// The name, for the log.
@@ -74,14 +84,21 @@ impl Question {
             _ => return self.assemble(code.low(), 0, &[], out),
         };
         // A pointer to the question's name, its type and class, a TTL of zero, and the data.
-        let record = [&[0xc0, HEADER as u8], &self.head[self.head.len() - 4..], &[0, 0, 0, 0, 0, data.len() as u8], &data].concat();
+        let record =
+            [&[0xc0, HEADER as u8], &self.head[self.head.len() - 4..], &[0, 0, 0, 0, 0, data.len() as u8], &data]
+                .concat();
         self.assemble(code.low(), 1, &record, out);
     }
 
     /// `message` was encoded for the same question, so its compression pointers stay right.
     pub fn reply_with(&self, message: &[u8], ttl: Option<u32>, out: &mut Vec<u8>) {
         let start = out.len();
-        self.assemble(message[3] & 0x0f, u16::from_be_bytes([message[6], message[7]]), &message[self.head.len()..], out);
+        self.assemble(
+            message[3] & 0x0f,
+            u16::from_be_bytes([message[6], message[7]]),
+            &message[self.head.len()..],
+            out,
+        );
         let reply = &mut out[start..];
         let Some(ttl) = ttl else { return };
         let mut at = self.head.len();
@@ -128,5 +145,9 @@ fn skip_name(message: &[u8], mut at: usize) -> Option<usize> {
 }
 
 pub(super) fn addresses(message: &[u8]) -> Vec<IpAddr> {
-    Message::from_vec(message).into_iter().flat_map(|message| message.answers).filter_map(|record| record.data.ip_addr()).collect()
+    Message::from_vec(message)
+        .into_iter()
+        .flat_map(|message| message.answers)
+        .filter_map(|record| record.data.ip_addr())
+        .collect()
 }

@@ -50,7 +50,13 @@ impl Watcher {
             if self.drift.findings.len() == MAX_FINDINGS {
                 self.drift.findings.pop_front();
             }
-            self.drift.findings.push_back(Finding { time: found.time, agent: agent.into(), run_id: found.run_id.map(Into::into), message: alert.to_string(), alert: *alert });
+            self.drift.findings.push_back(Finding {
+                time: found.time,
+                agent: agent.into(),
+                run_id: found.run_id.map(Into::into),
+                message: alert.to_string(),
+                alert: *alert,
+            });
         }
     }
 

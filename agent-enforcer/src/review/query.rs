@@ -35,7 +35,9 @@ pub struct Filter {
 
 impl Filter {
     pub fn is_of_run(&self, record: &Record) -> bool {
-        let is = |wanted: &Option<String>, found: &Option<CompactString>| wanted.as_ref().is_none_or(|wanted| found.as_deref() == Some(wanted));
+        let is = |wanted: &Option<String>, found: &Option<CompactString>| {
+            wanted.as_ref().is_none_or(|wanted| found.as_deref() == Some(wanted))
+        };
         is(&self.agent, &record.agent) && is(&self.run_id, &record.run_id)
     }
 
@@ -49,7 +51,9 @@ impl Filter {
             let hosts = [record.peer(), record.address.map(Host::Address)];
             // A name that is no host name may still lie under a wildcard.
             let is_below = |pattern: &HostPattern| matches!((pattern, &record.host), (HostPattern::Below(parent), Some(host)) if host.trim_end_matches('.').ends_with(&format!(".{parent}")));
-            patterns.iter().any(|pattern| hosts.iter().flatten().any(|host| pattern.matches(host)) || (hosts[0].is_none() && is_below(pattern)))
+            patterns.iter().any(|pattern| {
+                hosts.iter().flatten().any(|host| pattern.matches(host)) || (hosts[0].is_none() && is_below(pattern))
+            })
         };
         self.is_of_run(record)
             && self.overlaps(record.since.unwrap_or(record.time), record.time)
@@ -87,12 +91,20 @@ pub struct Traffic {
 impl Answer {
     /// Why the answer may be incomplete.
     pub fn doubts(&self, filter: &Filter) -> Vec<String> {
-        let asked = [("run", &filter.run_id), ("agent", &filter.agent)].map(|(kind, name)| name.as_ref().map(|name| format!("{kind} {name:?}")));
+        let asked = [("run", &filter.run_id), ("agent", &filter.agent)]
+            .map(|(kind, name)| name.as_ref().map(|name| format!("{kind} {name:?}")));
         let asked = asked.into_iter().flatten().collect::<Vec<_>>().join(" of ");
         let unknown = (!self.is_known && !asked.is_empty()).then(|| format!("the log has no record of {asked}"));
-        let lost = (self.lost > 0).then(|| format!("{} in this window went unrecorded (see `--event lost`)", plural(self.lost, "attempt")));
-        let is_cut = |begins: &Timestamp| filter.since.is_none_or(|since| since < *begins) && (filter.run_id.is_none() || self.open_runs < 0 || !self.is_known);
-        let cut = self.begins.filter(is_cut).map(|begins| format!("the log begins at {begins}; older records have been deleted"));
+        let lost = (self.lost > 0)
+            .then(|| format!("{} in this window went unrecorded (see `--event lost`)", plural(self.lost, "attempt")));
+        let is_cut = |begins: &Timestamp| {
+            filter.since.is_none_or(|since| since < *begins)
+                && (filter.run_id.is_none() || self.open_runs < 0 || !self.is_known)
+        };
+        let cut = self
+            .begins
+            .filter(is_cut)
+            .map(|begins| format!("the log begins at {begins}; older records have been deleted"));
         [unknown, lost, cut, self.damage.warning()].into_iter().flatten().collect()
     }
 
@@ -108,7 +120,8 @@ impl Answer {
     fn add_traffic(&mut self, rule: CompactString, more: Traffic) {
         let is_listed = self.traffic.len() < MAX_RULES || self.traffic.contains_key(&rule);
         let sum = self.traffic.entry(if is_listed { rule } else { "(others)".into() }).or_default();
-        let (bytes_out, bytes_in) = (sum.bytes_out.saturating_add(more.bytes_out), sum.bytes_in.saturating_add(more.bytes_in));
+        let (bytes_out, bytes_in) =
+            (sum.bytes_out.saturating_add(more.bytes_out), sum.bytes_in.saturating_add(more.bytes_in));
         *sum = Traffic { bytes_out, bytes_in, ..if is_listed { more } else { Traffic::default() } };
     }
 }
@@ -133,9 +146,21 @@ impl Sieve {
             Some([HostPattern::Exact(name) | HostPattern::Below(name)]) => Some(finder(name.as_str().as_bytes())),
             _ => None,
         };
-        let of_run = [filter.run_id.as_ref().map(|id| field("run_id", id)), filter.agent.as_ref().map(|agent| field("agent", agent))];
-        let others = [host, filter.verdict.map(|verdict| field("verdict", verdict.as_str())), filter.event.map(|event| field("event", event.as_str()))];
-        Self { of_run: of_run.into_iter().flatten().collect(), others: others.into_iter().flatten().collect(), lost: field("event", "lost"), run: field("event", "run") }
+        let of_run = [
+            filter.run_id.as_ref().map(|id| field("run_id", id)),
+            filter.agent.as_ref().map(|agent| field("agent", agent)),
+        ];
+        let others = [
+            host,
+            filter.verdict.map(|verdict| field("verdict", verdict.as_str())),
+            filter.event.map(|event| field("event", event.as_str())),
+        ];
+        Self {
+            of_run: of_run.into_iter().flatten().collect(),
+            others: others.into_iter().flatten().collect(),
+            lost: field("event", "lost"),
+            run: field("event", "run"),
+        }
     }
 
     /// Whether the line must be parsed. `is_known` is set if it is of the run at all.
@@ -147,10 +172,15 @@ impl Sieve {
             return false;
         }
         *is_known = true;
-        let is_in_window = || (filter.since.is_none() && filter.until.is_none()) || time_of(line).is_none_or(|time| filter.overlaps(time, time));
+        let is_in_window = || {
+            (filter.since.is_none() && filter.until.is_none())
+                || time_of(line).is_none_or(|time| filter.overlaps(time, time))
+        };
         // The event's name ends within the line's first 200 bytes.
         let head = &line[..line.len().min(200)];
-        (self.others.iter().all(|needle| needle.find(line).is_some()) && is_in_window()) || self.lost.find(head).is_some() || self.run.find(head).is_some()
+        (self.others.iter().all(|needle| needle.find(line).is_some()) && is_in_window())
+            || self.lost.find(head).is_some()
+            || self.run.find(head).is_some()
     }
 }
 
@@ -173,9 +203,21 @@ pub fn run(
     let sieve = Sieve::new(filter);
     let search = |chunk: Chunk| {
         let (mut answer, mut out) = (Answer::default(), Vec::new());
-        answer.begins = chunk.lines().next().filter(|_| chunk.first_line == 1).and_then(|(_, line)| Record::parse(line).ok()).filter(|first| first.seq > 1).map(|first| first.time);
+        answer.begins = chunk
+            .lines()
+            .next()
+            .filter(|_| chunk.first_line == 1)
+            .and_then(|(_, line)| Record::parse(line).ok())
+            .filter(|first| first.seq > 1)
+            .map(|first| first.time);
         for (number, line) in chunk.lines() {
-            let Some(record) = sieve.passes(filter, line, &mut answer.is_known).then(|| answer.damage.parse(&chunk, number, line)).flatten() else { continue };
+            let Some(record) = sieve
+                .passes(filter, line, &mut answer.is_known)
+                .then(|| answer.damage.parse(&chunk, number, line))
+                .flatten()
+            else {
+                continue;
+            };
             if !filter.is_of_run(&record) {
                 continue;
             }
@@ -187,8 +229,26 @@ pub fn run(
             if filter.matches(&record) {
                 render(&record, line, &mut out);
                 answer.records += 1;
-                if let Record { bytes_out: Some(bytes_out), bytes_in, rule, justification, requested_by, approved_by, .. } = record {
-                    answer.add_traffic(rule.unwrap_or("default".into()), Traffic { bytes_out, bytes_in: bytes_in.unwrap_or(0), justification, requested_by, approved_by });
+                if let Record {
+                    bytes_out: Some(bytes_out),
+                    bytes_in,
+                    rule,
+                    justification,
+                    requested_by,
+                    approved_by,
+                    ..
+                } = record
+                {
+                    answer.add_traffic(
+                        rule.unwrap_or("default".into()),
+                        Traffic {
+                            bytes_out,
+                            bytes_in: bytes_in.unwrap_or(0),
+                            justification,
+                            requested_by,
+                            approved_by,
+                        },
+                    );
                 }
             }
         }

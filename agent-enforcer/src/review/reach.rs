@@ -41,23 +41,48 @@ pub fn run(contract: &Contract, host: &Host, world: World<'_>) -> Reach {
             let target = Target { scheme, host: host.clone(), port: sample(piece) };
             for path in std::iter::once("").chain(contract.paths(&target, world)) {
                 // Each grant is listed once, under its own scheme and path.
-                let own = contract.ways(&target, path, world).into_iter().filter(|(to, _)| to.scheme == scheme && to.path.as_ref().map_or("", |path| &path.strict) == path);
+                let own = contract
+                    .ways(&target, path, world)
+                    .into_iter()
+                    .filter(|(to, _)| to.scheme == scheme && to.path.as_ref().map_or("", |path| &path.strict) == path);
                 found.extend(own.map(|(destination, grant)| (piece, destination, grant)));
             }
         }
     }
     found.sort_by_key(|&(ports, destination, _)| (std::ptr::from_ref(destination), ports));
-    found.dedup_by(|next, last| (std::ptr::eq(next.1, last.1) && u32::from(last.0.last) + 1 == u32::from(next.0.first)).then(|| last.0.last = next.0.last).is_some());
+    found.dedup_by(|next, last| {
+        (std::ptr::eq(next.1, last.1) && u32::from(last.0.last) + 1 == u32::from(next.0.first))
+            .then(|| last.0.last = next.0.last)
+            .is_some()
+    });
     found.sort_by_key(|&(ports, destination, grant)| (destination.scheme, ports, &destination.path, &grant.ticket.id));
-    let ways: Vec<_> = found.into_iter().map(|(ports, destination, grant)| way(contract, host, ports, destination, grant, world)).collect();
+    let ways: Vec<_> = found
+        .into_iter()
+        .map(|(ports, destination, grant)| way(contract, host, ports, destination, grant, world))
+        .collect();
     let denied_by = contract.denying(host).map(|entry| entry.ticket.id.clone());
-    let is_private = host.literal().map_or_else(|| matches!(host, Host::Name(name) if private::is_private_name(name)), |address| private::is_private(address, world.own));
+    let is_private = host.literal().map_or_else(
+        || matches!(host, Host::Name(name) if private::is_private_name(name)),
+        |address| private::is_private(address, world.own),
+    );
     let is_open_to_all = contract.mode == Mode::Audit && denied_by.is_none() && !is_private;
-    let has_ranges = || contract.grants.iter().flat_map(|grant| &grant.destinations).any(|to| to.host.name().is_none() && !to.scheme.is_web());
+    let has_ranges = || {
+        contract
+            .grants
+            .iter()
+            .flat_map(|grant| &grant.destinations)
+            .any(|to| to.host.name().is_none() && !to.scheme.is_web())
+    };
     let notes = [
         (is_open_to_all, "the contract is in audit mode, so everything else passes too, and is logged"),
-        (is_private && ways.is_empty(), "the host is private, and only a literal destination or a `private` key opens it"),
-        (host.literal().is_none() && has_ranges(), "grants for addresses apply too if the name's address is among them; ask for the address"),
+        (
+            is_private && ways.is_empty(),
+            "the host is private, and only a literal destination or a `private` key opens it",
+        ),
+        (
+            host.literal().is_none() && has_ranges(),
+            "grants for addresses apply too if the name's address is among them; ask for the address",
+        ),
         (host.literal().is_some() && !is_private, "a granted name opens this address too while it resolves to it"),
     ];
     Reach {
@@ -76,7 +101,14 @@ pub(super) fn sample(piece: Ports) -> u16 {
     if piece.first == 53 { piece.last } else { piece.first }
 }
 
-fn way(contract: &Contract, host: &Host, ports: Ports, destination: &Destination, grant: &Grant, world: World<'_>) -> Way {
+fn way(
+    contract: &Contract,
+    host: &Host,
+    ports: Ports,
+    destination: &Destination,
+    grant: &Grant,
+    world: World<'_>,
+) -> Way {
     let rules = grant.rules();
     let size = |bytes| bytesize::ByteSize(bytes).display().iec();
     let list = |items: Vec<String>| (!items.is_empty()).then(|| items.join(", "));
@@ -86,9 +118,12 @@ fn way(contract: &Contract, host: &Host, ports: Ports, destination: &Destination
         rules.rate.map(|rate| format!("{} requests in {:?}", rate.count, rate.period)),
         grant.max_bytes_out.or(contract.budget.max_bytes_out).map(|bytes| format!("{} out at most", size(bytes))),
         rules.max_response_bytes.map(|bytes| format!("responses up to {}", size(bytes))),
-        list(rules.response_types.iter().flat_map(|types| types.0.clone()).collect()).map(|types| format!("responses of type {types}")),
-        list(rules.secret_headers.iter().map(|(name, ..)| name.to_string()).collect()).map(|names| format!("the gateway adds the credential {names}")),
-        list(grant.private.iter().map(ToString::to_string).collect()).map(|ranges| format!("may resolve into {ranges}")),
+        list(rules.response_types.iter().flat_map(|types| types.0.clone()).collect())
+            .map(|types| format!("responses of type {types}")),
+        list(rules.secret_headers.iter().map(|(name, ..)| name.to_string()).collect())
+            .map(|names| format!("the gateway adds the credential {names}")),
+        list(grant.private.iter().map(ToString::to_string).collect())
+            .map(|ranges| format!("may resolve into {ranges}")),
     ];
     let path = destination.path.as_ref().map(|path| format!("{}/", path.strict)).unwrap_or_default();
     Way {
@@ -96,7 +131,9 @@ fn way(contract: &Contract, host: &Host, ports: Ports, destination: &Destination
         destination: destination.to_string(),
         live: grant.is_live(world.now),
         inspected: grant.inspects(destination),
-        methods: contract.methods_of(destination, grant).map(|methods| methods.iter().map(ToString::to_string).collect()),
+        methods: contract
+            .methods_of(destination, grant)
+            .map(|methods| methods.iter().map(ToString::to_string).collect()),
         payload_class: rules.payload_class.as_ref().map(|class| class.name.clone()),
         max_body_bytes: contract.body_limit(destination.scheme, grant).filter(|_| !rules.websocket),
         limits: limits.into_iter().flatten().collect(),

@@ -44,7 +44,10 @@ impl Damage {
 
     pub fn warning(&self) -> Option<String> {
         let first = self.first_unreadable.as_ref()?;
-        Some(format!("{} could not be read and may hide records; the first is {first}", crate::text::plural(self.unreadable, "line")))
+        Some(format!(
+            "{} could not be read and may hide records; the first is {first}",
+            crate::text::plural(self.unreadable, "line")
+        ))
     }
 }
 

@@ -6,7 +6,9 @@ use http::Method;
 use serde::{Deserialize, Serialize};
 
 use super::{reach::sample, witness};
-use crate::contract::{Body, Contract, Destination, Ports, Reason, Request, Target, World, parse_url, read_text, values};
+use crate::contract::{
+    Body, Contract, Destination, Ports, Reason, Request, Target, World, parse_url, read_text, values,
+};
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -65,16 +67,31 @@ pub fn read(path: &Path) -> Result<Vec<Tool>, String> {
         return toml::from_str::<Manifest>(&text).map(|manifest| manifest.tool).map_err(|error| failed(&error));
     }
     let document: serde_json::Value = serde_json::from_str(&text).map_err(|error| failed(&error))?;
-    let Some(servers) = ["/mcpServers", "/servers", "/mcp/servers"].iter().find_map(|place| document.pointer(place)?.as_object()) else {
-        return serde_json::from_str::<Manifest>(&text).map(|manifest| manifest.tool).map_err(|error| failed(&format!("{error}; expected \"tools\", or an MCP client's \"mcpServers\"")));
+    let Some(servers) =
+        ["/mcpServers", "/servers", "/mcp/servers"].iter().find_map(|place| document.pointer(place)?.as_object())
+    else {
+        return serde_json::from_str::<Manifest>(&text)
+            .map(|manifest| manifest.tool)
+            .map_err(|error| failed(&format!("{error}; expected \"tools\", or an MCP client's \"mcpServers\"")));
     };
     let tool = |(name, server): (&String, &serde_json::Value)| {
         let url = ["url", "serverUrl", "httpUrl"].iter().find_map(|key| server[key].as_str());
         // A query or a password may be a credential, and is no part of a destination.
-        let destination = url.map(|url| parse_url(url).map(|(target, url)| format!("{target}{}", url.path())).map_err(|refusal| failed(&format!("the URL of {name:?}: {}", refusal.detail))));
+        let destination = url.map(|url| {
+            parse_url(url)
+                .map(|(target, url)| format!("{target}{}", url.path()))
+                .map_err(|refusal| failed(&format!("the URL of {name:?}: {}", refusal.detail)))
+        });
         // Streamable HTTP posts its messages, and listens with GET.
         let methods = ["POST", "GET"].map(String::from).into();
-        Ok(Tool { name: name.clone(), _description: None, destination: Vec::from_iter(destination.transpose()?), methods, via: None, is_opaque: url.is_none() })
+        Ok(Tool {
+            name: name.clone(),
+            _description: None,
+            destination: Vec::from_iter(destination.transpose()?),
+            methods,
+            via: None,
+            is_opaque: url.is_none(),
+        })
     };
     servers.iter().filter(|(_, server)| server["disabled"] != true).map(tool).collect()
 }
@@ -84,7 +101,8 @@ pub fn compare(contract: &Contract, tools: &[Tool], world: World<'_>) -> Result<
     for tool in tools {
         let invalid = |error| format!("tool {:?}: {error}", tool.name);
         comparison.unchecked.extend(tool.is_opaque.then(|| tool.name.clone()));
-        let methods = tool.methods.iter().map(|method| values::method(method)).collect::<Result<Vec<_>, _>>().map_err(invalid)?;
+        let methods =
+            tool.methods.iter().map(|method| values::method(method)).collect::<Result<Vec<_>, _>>().map_err(invalid)?;
         for text in &tool.destination {
             // Of localhost's two families, one is enough.
             let destination = Destination::parse(text).map_err(invalid)?.remove(0);
@@ -96,7 +114,15 @@ pub fn compare(contract: &Contract, tools: &[Tool], world: World<'_>) -> Result<
                 let mut refusal = None;
                 for piece in pieces.iter().filter(|piece| piece.overlaps(destination.ports)) {
                     let target = Target { scheme: destination.scheme, host: host.clone(), port: sample(*piece) };
-                    let request = Request { target: &target, method, path, query: None, headers: None, body: Body::Judged, via_fetch: tool.via.is_some() };
+                    let request = Request {
+                        target: &target,
+                        method,
+                        path,
+                        query: None,
+                        headers: None,
+                        body: Body::Judged,
+                        via_fetch: tool.via.is_some(),
+                    };
                     match contract.decide(&request, world).verdict() {
                         Ok(grant) => used.extend([&grant.ticket.id]),
                         Err(refused) => {
@@ -106,13 +132,26 @@ pub fn compare(contract: &Contract, tools: &[Tool], world: World<'_>) -> Result<
                         }
                     }
                 }
-                let detail = |refusal: crate::contract::Refusal<'_>| if refusal.rule.is_some() { refusal.detail } else { format!("no grant covers all of {destination}") };
+                let detail = |refusal: crate::contract::Refusal<'_>| {
+                    if refusal.rule.is_some() {
+                        refusal.detail
+                    } else {
+                        format!("no grant covers all of {destination}")
+                    }
+                };
                 let method = is_web.then(|| method.to_string());
-                comparison.tools_without_grant.extend(refusal.map(|refusal| Ungranted { tool: tool.name.clone(), destination: text.clone(), method, reason: refusal.reason, detail: detail(refusal) }));
+                comparison.tools_without_grant.extend(refusal.map(|refusal| Ungranted {
+                    tool: tool.name.clone(),
+                    destination: text.clone(),
+                    method,
+                    reason: refusal.reason,
+                    detail: detail(refusal),
+                }));
             }
         }
     }
-    comparison.grants_without_tool = contract.grants.iter().map(|grant| &grant.ticket.id).filter(|id| !used.contains(id)).cloned().collect();
+    comparison.grants_without_tool =
+        contract.grants.iter().map(|grant| &grant.ticket.id).filter(|id| !used.contains(id)).cloned().collect();
     comparison.ok = comparison.tools_without_grant.is_empty() && comparison.grants_without_tool.is_empty();
     Ok(comparison)
 }

@@ -82,13 +82,22 @@ struct Chain {
 }
 
 /// `from` is the hash before the first line, for a log whose oldest files were deleted.
-pub fn run(path: &Path, head: Option<Digest>, from: Option<Digest>, progress: Progress<'_>) -> Result<Verified, ReadError> {
+pub fn run(
+    path: &Path,
+    head: Option<Digest>,
+    from: Option<Digest>,
+    progress: Progress<'_>,
+) -> Result<Verified, ReadError> {
     let hash = |chunk: Chunk| {
         let read = |(_, line): (u64, &[u8])| {
             // An editor's BOM and line endings change no record.
             let line = line.strip_suffix(b"\r").unwrap_or(line);
             let line = line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(line);
-            (serde_json::from_slice(line).map_or_else(|_| if Record::is_torn(line) { Line::Torn } else { Line::Other }, Line::Record), Digest::of(line))
+            (
+                serde_json::from_slice(line)
+                    .map_or_else(|_| if Record::is_torn(line) { Line::Torn } else { Line::Other }, Line::Record),
+                Digest::of(line),
+            )
         };
         (chunk.lines().map(read).collect::<Vec<_>>(), chunk.path, chunk.first_line)
     };
@@ -114,22 +123,39 @@ impl Chain {
                 return self.changed(before.filter(|_| !is_itself).unwrap_or(suspect));
             }
             (Some(Suspicion::Gap { here: gap, wanted, .. }), Line::Record(link)) if link.seq == wanted => {
-                return self.fail(FaultKind::Reordered, Some(gap), format!("record {wanted} belongs here, but stands at line {} of {}", here.1, here.0.display()));
+                return self.fail(
+                    FaultKind::Reordered,
+                    Some(gap),
+                    format!("record {wanted} belongs here, but stands at line {} of {}", here.1, here.0.display()),
+                );
             }
             (Some(gap), _) => self.suspicion = Some(gap),
             (None, Line::Other) => return self.changed(here),
             (None, Line::Torn) => self.result.torn.extend(self.torn.replace(here.clone()).map(position)),
-            (None, Line::Record(link)) => match (link.seq.cmp(&(self.seq + 1)), link.prev == self.prev, self.torn.take()) {
-                (std::cmp::Ordering::Equal, true, torn) => {
-                    self.result.torn.extend(torn.map(position));
-                    (self.seq, self.result.records, self.result.head) = (link.seq, self.result.records + 1, Some(digest));
+            (None, Line::Record(link)) => {
+                match (link.seq.cmp(&(self.seq + 1)), link.prev == self.prev, self.torn.take()) {
+                    (std::cmp::Ordering::Equal, true, torn) => {
+                        self.result.torn.extend(torn.map(position));
+                        (self.seq, self.result.records, self.result.head) =
+                            (link.seq, self.result.records + 1, Some(digest));
+                    }
+                    (_, false, Some(cut_short)) => return self.changed(cut_short),
+                    (_, true, _) => return self.changed(here),
+                    (std::cmp::Ordering::Equal, ..) => {
+                        self.suspicion = Some(Suspicion::Link { before: self.last.clone(), here: here.clone() })
+                    }
+                    (std::cmp::Ordering::Greater, ..) => {
+                        self.suspicion = Some(Suspicion::Gap { here: here.clone(), wanted: self.seq + 1, found: link })
+                    }
+                    (std::cmp::Ordering::Less, ..) => {
+                        return self.fail(
+                            FaultKind::Reordered,
+                            Some(here),
+                            format!("record {} stands after record {}", link.seq, self.seq),
+                        );
+                    }
                 }
-                (_, false, Some(cut_short)) => return self.changed(cut_short),
-                (_, true, _) => return self.changed(here),
-                (std::cmp::Ordering::Equal, ..) => self.suspicion = Some(Suspicion::Link { before: self.last.clone(), here: here.clone() }),
-                (std::cmp::Ordering::Greater, ..) => self.suspicion = Some(Suspicion::Gap { here: here.clone(), wanted: self.seq + 1, found: link }),
-                (std::cmp::Ordering::Less, ..) => return self.fail(FaultKind::Reordered, Some(here), format!("record {} stands after record {}", link.seq, self.seq)),
-            },
+            }
         }
         (self.prev, self.last) = (digest, Some(here));
         ControlFlow::Continue(())
@@ -148,13 +174,23 @@ impl Chain {
         let _ = match self.suspicion.take() {
             Some(Suspicion::Link { before, here }) => self.changed(before.unwrap_or(here)),
             Some(Suspicion::Gap { here, wanted, found }) => {
-                let missing = if found.seq == wanted + 1 { format!("record {wanted} is") } else { format!("records {wanted} to {} are", found.seq - 1) };
-                let hint = if wanted == 1 { format!("; if old files were deleted on purpose, pass --from {}", found.prev) } else { String::new() };
+                let missing = if found.seq == wanted + 1 {
+                    format!("record {wanted} is")
+                } else {
+                    format!("records {wanted} to {} are", found.seq - 1)
+                };
+                let hint = if wanted == 1 {
+                    format!("; if old files were deleted on purpose, pass --from {}", found.prev)
+                } else {
+                    String::new()
+                };
                 self.fail(FaultKind::Removed, Some(here), format!("{missing} missing before this line{hint}"))
             }
-            None if !has_head && self.result.fault.is_none() => {
-                self.fail(FaultKind::Truncated, self.last.clone(), "the log ends here and the given head is not in it; it was cut short, or its end was rewritten".into())
-            }
+            None if !has_head && self.result.fault.is_none() => self.fail(
+                FaultKind::Truncated,
+                self.last.clone(),
+                "the log ends here and the given head is not in it; it was cut short, or its end was rewritten".into(),
+            ),
             None => ControlFlow::Continue(()),
         };
         self.result.torn.extend(self.torn.filter(|_| self.result.fault.is_none()).map(position));

@@ -30,14 +30,27 @@ pub(super) fn hosts(contracts: &[&Contract]) -> Vec<(HostPattern, Host)> {
     });
     let mut patterns: Vec<_> = named.cloned().collect();
     // A wildcard covers its parent name too, and reaches private names only by a `private` key.
-    patterns.extend(patterns.iter().filter_map(|pattern| matches!(pattern, HostPattern::Below(_)).then(|| pattern.name().cloned().map(HostPattern::Exact))?).collect::<Vec<_>>());
+    patterns.extend(
+        patterns
+            .iter()
+            .filter_map(|pattern| {
+                matches!(pattern, HostPattern::Below(_)).then(|| pattern.name().cloned().map(HostPattern::Exact))?
+            })
+            .collect::<Vec<_>>(),
+    );
     patterns.extend(HostName::from_ascii("local").map(HostPattern::Below));
     patterns.extend(private::blocks(&[]).map(HostPattern::Range));
     patterns.sort_unstable();
     patterns.dedup();
     let range = |pattern: &HostPattern| if let HostPattern::Range(range) = pattern { Some(*range) } else { None };
     let ranges: BTreeSet<_> = patterns.iter().filter_map(range).collect();
-    let witness = |pattern: HostPattern| Some((pattern.clone(), range(&pattern).map_or_else(|| host_of(&pattern), |range| outside_narrower(range, &ranges).map(Host::Address))?));
+    let witness = |pattern: HostPattern| {
+        Some((
+            pattern.clone(),
+            range(&pattern)
+                .map_or_else(|| host_of(&pattern), |range| outside_narrower(range, &ranges).map(Host::Address))?,
+        ))
+    };
     patterns.into_iter().filter_map(witness).collect()
 }
 

@@ -78,7 +78,8 @@ impl<K: NoUninit + CheckedBitPattern, V: NoUninit + CheckedBitPattern> Map<K, V>
     }
 
     pub fn insert(&self, key: &K, value: &V) -> io::Result<()> {
-        let mut attr = [number(self).into(), std::ptr::from_ref(key) as u64, std::ptr::from_ref(value) as u64, 0, 0, 0, 0, 0];
+        let mut attr =
+            [number(self).into(), std::ptr::from_ref(key) as u64, std::ptr::from_ref(value) as u64, 0, 0, 0, 0, 0];
         // SAFETY: both buffers have the map's sizes.
         unsafe { bpf(MAP_UPDATE_ELEM, &mut attr) }.map(drop)
     }
@@ -86,7 +87,10 @@ impl<K: NoUninit + CheckedBitPattern, V: NoUninit + CheckedBitPattern> Map<K, V>
     /// A missing key is no error.
     pub fn remove(&self, key: &K) -> io::Result<()> {
         // SAFETY: the key has the map's size.
-        absent_as_none(unsafe { bpf(MAP_DELETE_ELEM, &mut [number(self).into(), std::ptr::from_ref(key) as u64, 0, 0, 0, 0, 0, 0]) }).map(drop)
+        absent_as_none(unsafe {
+            bpf(MAP_DELETE_ELEM, &mut [number(self).into(), std::ptr::from_ref(key) as u64, 0, 0, 0, 0, 0, 0])
+        })
+        .map(drop)
     }
 
     pub fn insert_all(&self, entries: impl IntoIterator<Item = (K, V)>) -> io::Result<()> {
@@ -96,7 +100,8 @@ impl<K: NoUninit + CheckedBitPattern, V: NoUninit + CheckedBitPattern> Map<K, V>
             if keys.is_empty() {
                 return Ok(());
             }
-            let mut attr = [0, 0, keys.as_ptr() as u64, values.as_ptr() as u64, pair(keys.len() as u32, number(self)), 0, 0, 0];
+            let mut attr =
+                [0, 0, keys.as_ptr() as u64, values.as_ptr() as u64, pair(keys.len() as u32, number(self)), 0, 0, 0];
             // SAFETY: both arrays hold as many elements as the count says, of the map's sizes.
             unsafe { bpf(MAP_UPDATE_BATCH, &mut attr) }?;
         }
@@ -117,7 +122,16 @@ impl<K: NoUninit + CheckedBitPattern, V: NoUninit + CheckedBitPattern> Map<K, V>
     pub fn keys(&self) -> impl Iterator<Item = K> {
         let next = move |after: Option<&K>| {
             let mut key = std::mem::MaybeUninit::<K::Bits>::zeroed();
-            let mut attr = [number(self).into(), after.map_or(0, |key| std::ptr::from_ref(key) as u64), key.as_mut_ptr() as u64, 0, 0, 0, 0, 0];
+            let mut attr = [
+                number(self).into(),
+                after.map_or(0, |key| std::ptr::from_ref(key) as u64),
+                key.as_mut_ptr() as u64,
+                0,
+                0,
+                0,
+                0,
+                0,
+            ];
             // SAFETY: both buffers have the map's key size, and any bytes are a valid `Bits`.
             checked(unsafe { bpf(MAP_GET_NEXT_KEY, &mut attr).ok().map(|_| key.assume_init())? }).ok()
         };
@@ -143,7 +157,10 @@ fn checked<T: CheckedBitPattern>(bits: T::Bits) -> io::Result<T> {
 fn expect_sizes(map: &aya::maps::MapData, key: usize, value: usize) -> io::Result<usize> {
     let info = map.info().map_err(io::Error::other)?;
     if (info.key_size() as usize, info.value_size() as usize) != (key, value) {
-        return Err(io::Error::other(format!("the map {:?} has another layout", info.name_as_str().unwrap_or_default())));
+        return Err(io::Error::other(format!(
+            "the map {:?} has another layout",
+            info.name_as_str().unwrap_or_default()
+        )));
     }
     Ok(info.max_entries() as usize)
 }
@@ -175,7 +192,9 @@ impl<T: Words> Shared<T> {
         let len = expect_sizes(map, size_of::<u32>(), size_of::<T>())?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping at an address of the kernel's choice aliases nothing.
-        let start = unsafe { rustix::mm::mmap(std::ptr::null_mut(), len * size_of::<T>(), access, MapFlags::SHARED, map.fd(), 0) }?;
+        let start = unsafe {
+            rustix::mm::mmap(std::ptr::null_mut(), len * size_of::<T>(), access, MapFlags::SHARED, map.fd(), 0)
+        }?;
         Ok(Self { start: NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?, len })
     }
 }
@@ -202,31 +221,65 @@ impl<T: Words> Drop for Shared<T> {
 pub fn attach(cgroup: impl AsFd, program: impl AsFd, kind: u32, old: Option<BorrowedFd<'_>>) -> io::Result<()> {
     let flags = F_ALLOW_MULTI | old.map_or(0, |_| F_REPLACE);
     // SAFETY: the command takes no address.
-    unsafe { bpf(PROG_ATTACH, &mut [pair(number(&cgroup), number(&program)), pair(kind, flags), pair(old.as_ref().map_or(0, number), 0), 0, 0, 0, 0, 0]) }.map(drop)
+    unsafe {
+        bpf(
+            PROG_ATTACH,
+            &mut [
+                pair(number(&cgroup), number(&program)),
+                pair(kind, flags),
+                pair(old.as_ref().map_or(0, number), 0),
+                0,
+                0,
+                0,
+                0,
+                0,
+            ],
+        )
+    }
+    .map(drop)
 }
 
 pub fn detach(cgroup: impl AsFd, program: impl AsFd, kind: u32) -> io::Result<()> {
     // SAFETY: the command takes no address.
-    unsafe { bpf(PROG_DETACH, &mut [pair(number(&cgroup), number(&program)), pair(kind, 0), 0, 0, 0, 0, 0, 0]) }.map(drop)
+    unsafe { bpf(PROG_DETACH, &mut [pair(number(&cgroup), number(&program)), pair(kind, 0), 0, 0, 0, 0, 0, 0]) }
+        .map(drop)
 }
 
 /// The programs of one attach type on a cgroup, by name; with `inherited`, its ancestors' too.
 pub fn attached(cgroup: impl AsFd, kind: u32, inherited: bool) -> io::Result<Vec<(String, OwnedFd)>> {
-    let mut ids = [0_u32; 256];
-    let mut attr = [pair(number(&cgroup), kind), pair(inherited.into(), 0), ids.as_mut_ptr() as u64, pair(ids.len() as u32, 0), 0, 0, 0, 0];
-    // SAFETY: the array holds as many ids as the count says.
+    let (mut ids, mut flags) = ([0_u32; 256], [0_u32; 256]);
+    // A query for LSM programs is invalid without room for their flags, and one for inherited programs is invalid with it.
+    let flags = if inherited { 0 } else { flags.as_mut_ptr() as u64 };
+    let mut attr = [
+        pair(number(&cgroup), kind),
+        pair(inherited.into(), 0),
+        ids.as_mut_ptr() as u64,
+        pair(ids.len() as u32, 0),
+        flags,
+        0,
+        0,
+        0,
+    ];
+    // SAFETY: each array holds as many entries as the count says.
     unsafe { bpf(PROG_QUERY, &mut attr) }?;
     let mut programs = Vec::new();
     for &id in ids.iter().take(halves(attr[3])[0] as usize) {
         // SAFETY: the command takes no address, and returns a new descriptor.
-        let fd = match unsafe { bpf(PROG_GET_FD_BY_ID, &mut [pair(id, 0), 0, 0, 0, 0, 0, 0, 0]).map(|fd| OwnedFd::from_raw_fd(fd as i32)) } {
+        let fd = match unsafe {
+            bpf(PROG_GET_FD_BY_ID, &mut [pair(id, 0), 0, 0, 0, 0, 0, 0, 0]).map(|fd| OwnedFd::from_raw_fd(fd as i32))
+        } {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
             fd => fd?,
         };
         // `struct bpf_prog_info`, up to and with its name.
         let mut info = <[u64; 10]>::zeroed();
         // SAFETY: the buffer has the size given, and its zeros ask for no further array.
-        unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut [pair(number(&fd), size_of_val(&info) as u32), info.as_mut_ptr() as u64, 0, 0, 0, 0, 0, 0]) }?;
+        unsafe {
+            bpf(
+                OBJ_GET_INFO_BY_FD,
+                &mut [pair(number(&fd), size_of_val(&info) as u32), info.as_mut_ptr() as u64, 0, 0, 0, 0, 0, 0],
+            )
+        }?;
         let name = bytemuck::cast_slice::<_, u8>(&info[8..]).split(|&byte| byte == 0).next().unwrap_or_default();
         programs.push((String::from_utf8_lossy(name).into_owned(), fd));
     }

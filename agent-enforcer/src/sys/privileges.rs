@@ -24,7 +24,10 @@ pub fn with_ids<T>(uid: u32, gid: u32, groups: &[u32], work: impl FnOnce() -> T)
 pub fn limit_capabilities(keep: CapabilitySet) -> io::Result<()> {
     rustix::thread::set_no_new_privs(true)?;
     if rustix::thread::capabilities(None)?.effective.contains(CapabilitySet::SETPCAP) {
-        for capability in (0..64).map(|bit| CapabilitySet::from_bits_retain(1 << bit)).filter(|&capability| !keep.contains(capability)) {
+        for capability in (0..64)
+            .map(|bit| CapabilitySet::from_bits_retain(1 << bit))
+            .filter(|&capability| !keep.contains(capability))
+        {
             match rustix::thread::remove_capability_from_bounding_set(capability) {
                 // Past the kernel's last capability.
                 Err(rustix::io::Errno::INVAL) => break,
@@ -32,5 +35,8 @@ pub fn limit_capabilities(keep: CapabilitySet) -> io::Result<()> {
             }
         }
     }
-    Ok(rustix::thread::set_capabilities(None, CapabilitySets { effective: keep, permitted: keep, inheritable: CapabilitySet::empty() })?)
+    Ok(rustix::thread::set_capabilities(
+        None,
+        CapabilitySets { effective: keep, permitted: keep, inheritable: CapabilitySet::empty() },
+    )?)
 }

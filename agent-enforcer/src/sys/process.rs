@@ -37,7 +37,9 @@ pub fn spawn(namespaces: i32, cgroup: Option<BorrowedFd<'_>>, child: impl FnOnce
 /// A copy of the descriptor with this number, if it is open.
 pub fn duplicate(fd: RawFd) -> Option<OwnedFd> {
     // SAFETY: the call fails on a closed number, and otherwise returns a new descriptor.
-    super::check(unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 3) }.into()).ok().map(|copy| unsafe { OwnedFd::from_raw_fd(copy as RawFd) })
+    super::check(unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 3) }.into())
+        .ok()
+        .map(|copy| unsafe { OwnedFd::from_raw_fd(copy as RawFd) })
 }
 
 /// Whether the descriptor with this number is open and would survive an `exec`.
@@ -50,7 +52,10 @@ pub fn is_inheritable(fd: RawFd) -> bool {
 /// Call it last: descriptors that this process owns may be overwritten.
 pub fn inherit_only(keep: &[(RawFd, OwnedFd)]) -> io::Result<()> {
     let above = keep.iter().map(|(number, _)| number + 1).max().unwrap_or(3);
-    let moved = keep.iter().map(|(number, fd)| Ok((*number, rustix::io::fcntl_dupfd_cloexec(fd, above)?))).collect::<io::Result<Vec<_>>>()?;
+    let moved = keep
+        .iter()
+        .map(|(number, fd)| Ok((*number, rustix::io::fcntl_dupfd_cloexec(fd, above)?)))
+        .collect::<io::Result<Vec<_>>>()?;
     // SAFETY: this only sets a flag.
     super::check(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) })?;
     for (number, fd) in moved {
@@ -72,14 +77,27 @@ pub fn mount_read_only(path: &std::path::Path) -> io::Result<()> {
     let path = std::ffi::CString::new(path.as_os_str().as_encoded_bytes())?;
     let attr = [MOUNT_ATTR_RDONLY, 0, 0, 0];
     // SAFETY: `path` ends in a zero, and `attr` is a `struct mount_attr` of the size given.
-    super::check(unsafe { libc::syscall(libc::SYS_mount_setattr, libc::AT_FDCWD, path.as_ptr(), libc::AT_RECURSIVE, attr.as_ptr(), size_of_val(&attr)) }).map(drop)
+    super::check(unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            libc::AT_FDCWD,
+            path.as_ptr(),
+            libc::AT_RECURSIVE,
+            attr.as_ptr(),
+            size_of_val(&attr),
+        )
+    })
+    .map(drop)
 }
 
 /// The user namespace that owns a namespace.
 pub fn owner_of(namespace: BorrowedFd<'_>) -> io::Result<OwnedFd> {
     const NS_GET_USERNS: u32 = 0xb701;
     // SAFETY: the request takes no argument and returns a new descriptor.
-    unsafe { super::check(libc::ioctl(namespace.as_raw_fd(), NS_GET_USERNS as _).into()).map(|fd| OwnedFd::from_raw_fd(fd as RawFd)) }
+    unsafe {
+        super::check(libc::ioctl(namespace.as_raw_fd(), NS_GET_USERNS as _).into())
+            .map(|fd| OwnedFd::from_raw_fd(fd as RawFd))
+    }
 }
 
 /// Hands freed memory back to the system, after work that needed much of it for a moment.

@@ -18,9 +18,13 @@ pub fn watch(socket: UdpSocket) -> io::Result<AsyncFd<UdpSocket>> {
 pub const BATCH: usize = 32;
 
 /// Receives what is waiting, a datagram to a buffer. Returns each one's length and sender.
-pub fn receive<const N: usize>(socket: BorrowedFd<'_>, buffers: &mut [[u8; N]; BATCH]) -> io::Result<impl Iterator<Item = (usize, Option<SocketAddr>)> + use<N>> {
+pub fn receive<const N: usize>(
+    socket: BorrowedFd<'_>,
+    buffers: &mut [[u8; N]; BATCH],
+) -> io::Result<impl Iterator<Item = (usize, Option<SocketAddr>)> + use<N>> {
     // SAFETY: these are C structures for which all zeros is valid.
-    let (mut senders, mut headers): ([libc::sockaddr_in6; BATCH], [libc::mmsghdr; BATCH]) = unsafe { std::mem::zeroed() };
+    let (mut senders, mut headers): ([libc::sockaddr_in6; BATCH], [libc::mmsghdr; BATCH]) =
+        unsafe { std::mem::zeroed() };
     let mut slices = buffers.each_mut().map(|buffer| libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: N });
     for ((header, sender), slice) in headers.iter_mut().zip(&mut senders).zip(&mut slices) {
         header.msg_hdr.msg_name = std::ptr::from_mut(sender).cast();
@@ -29,7 +33,18 @@ pub fn receive<const N: usize>(socket: BorrowedFd<'_>, buffers: &mut [[u8; N]; B
         header.msg_hdr.msg_iovlen = 1;
     }
     // SAFETY: each header points to a buffer and an address of the sizes that it gives.
-    let count = super::check(unsafe { libc::recvmmsg(socket.as_raw_fd(), headers.as_mut_ptr(), BATCH as _, libc::MSG_DONTWAIT as _, std::ptr::null_mut()) }.into())?;
+    let count = super::check(
+        unsafe {
+            libc::recvmmsg(
+                socket.as_raw_fd(),
+                headers.as_mut_ptr(),
+                BATCH as _,
+                libc::MSG_DONTWAIT as _,
+                std::ptr::null_mut(),
+            )
+        }
+        .into(),
+    )?;
     let lens = headers.map(|header| header.msg_len as usize);
     Ok(lens.into_iter().zip(senders.map(address)).take(count as usize))
 }

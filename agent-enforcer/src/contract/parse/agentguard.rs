@@ -14,9 +14,12 @@ impl Parser<'_> {
         let root: Value = match serde_json::from_str(text) {
             Ok(root) => root,
             Err(error) => {
-                let line_start: usize = text.split_inclusive('\n').take(error.line().saturating_sub(1)).map(str::len).sum();
+                let line_start: usize =
+                    text.split_inclusive('\n').take(error.line().saturating_sub(1)).map(str::len).sum();
                 let at = (line_start + error.column().saturating_sub(1)).min(text.len());
-                return self.issues.error(&Place { span: Some((file, at..at)), ..place("") }, format!("not valid JSON: {error}"));
+                return self
+                    .issues
+                    .error(&Place { span: Some((file, at..at)), ..place("") }, format!("not valid JSON: {error}"));
             }
         };
         self.expect_keys("", &root, &["network", "budget", "violations", "$schema"]);
@@ -24,15 +27,20 @@ impl Parser<'_> {
         self.expect_keys("network", network, &["allow", "deny", "methods"]);
         self.expect_keys("budget", budget, &["maxRequests"]);
 
-        let patterns = self.strings("network.allow", &network["allow"], |text, place| Ok((text.to_owned(), HostPattern::parse(text)?, place)));
-        for (id, hosts, place) in patterns.unwrap_or_else(|| vec![("*".into(), vec![HostPattern::Any], place("network.allow"))]) {
+        let patterns = self.strings("network.allow", &network["allow"], |text, place| {
+            Ok((text.to_owned(), HostPattern::parse(text)?, place))
+        });
+        for (id, hosts, place) in
+            patterns.unwrap_or_else(|| vec![("*".into(), vec![HostPattern::Any], place("network.allow"))])
+        {
             self.add(Grant::new(Ticket { id, ..Ticket::default() }, web_destinations(hosts), place), false);
         }
         self.contract.deny = self.strings("network.deny", &network["deny"], deny_entry).unwrap_or_default();
         self.contract.methods = self.strings("network.methods", &network["methods"], |text, _| values::method(text));
         self.contract.budget.max_requests = self.scalar("budget.maxRequests", &budget["maxRequests"], values::count);
         let options = [("throw", OnDenial::Refuse), ("block", OnDenial::Respond)];
-        self.contract.on_denial = self.scalar("violations", &root["violations"], |text| values::choice(text, &options)).unwrap_or_default();
+        self.contract.on_denial =
+            self.scalar("violations", &root["violations"], |text| values::choice(text, &options)).unwrap_or_default();
     }
 
     fn expect_keys(&mut self, path: &str, value: &Value, known: &[&str]) {
@@ -57,7 +65,12 @@ impl Parser<'_> {
     }
 
     /// Absent if the key is.
-    fn strings<T>(&mut self, path: &str, value: &Value, parser: impl Fn(&str, Place) -> Result<T, String>) -> Option<Vec<T>> {
+    fn strings<T>(
+        &mut self,
+        path: &str,
+        value: &Value,
+        parser: impl Fn(&str, Place) -> Result<T, String>,
+    ) -> Option<Vec<T>> {
         if value.is_null() {
             return None;
         }
@@ -66,15 +79,30 @@ impl Parser<'_> {
             return Some(Vec::new());
         };
         let paths = (0..).map(|at: usize| format!("{path}[{at}]"));
-        Some(items.iter().zip(paths).filter_map(|(item, path)| self.scalar(&path, item, |text| parser(text, place(&path)))).collect())
+        Some(
+            items
+                .iter()
+                .zip(paths)
+                .filter_map(|(item, path)| self.scalar(&path, item, |text| parser(text, place(&path))))
+                .collect(),
+        )
     }
 }
 
 /// A pattern covers HTTP and HTTPS on any port, and `*` covers public addresses as well as names.
 fn web_destinations(mut hosts: Vec<HostPattern>) -> Vec<Destination> {
     if hosts == [HostPattern::Any] {
-        hosts.extend([ipnet::IpNet::V4(Default::default()), ipnet::IpNet::V6(Default::default())].map(HostPattern::Range));
+        hosts.extend(
+            [ipnet::IpNet::V4(Default::default()), ipnet::IpNet::V6(Default::default())].map(HostPattern::Range),
+        );
     }
-    let both = |host: HostPattern| [Scheme::Https, Scheme::Http].map(|scheme| Destination { scheme, host: host.clone(), ports: Ports::ALL, path: None });
+    let both = |host: HostPattern| {
+        [Scheme::Https, Scheme::Http].map(|scheme| Destination {
+            scheme,
+            host: host.clone(),
+            ports: Ports::ALL,
+            path: None,
+        })
+    };
     hosts.into_iter().flat_map(both).collect()
 }

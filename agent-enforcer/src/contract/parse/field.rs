@@ -44,9 +44,9 @@ impl<'a> Field<'a> {
     pub fn parse<T>(&self, issues: &mut Issues, parser: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
         let text: Result<Cow<'_, str>, String> = match self.value.get_ref() {
             DeValue::String(text) => Ok(text.trim().into()),
-            DeValue::Integer(number) => {
-                i128::from_str_radix(number.as_str(), number.radix()).map(|number| number.to_string().into()).map_err(|error| error.to_string())
-            }
+            DeValue::Integer(number) => i128::from_str_radix(number.as_str(), number.radix())
+                .map(|number| number.to_string().into())
+                .map_err(|error| error.to_string()),
             DeValue::Float(number) => Ok(number.as_str().into()),
             DeValue::Boolean(flag) => Ok(flag.to_string().into()),
             DeValue::Datetime(instant) => Ok(instant.to_string().into()),
@@ -64,7 +64,9 @@ impl<'a> Field<'a> {
     pub fn items(&'a self) -> impl Iterator<Item = Field<'a>> {
         let list = self.value.get_ref().as_array();
         let items = list.into_iter().flat_map(|list| list.iter().enumerate());
-        items.map(|(at, value)| Self { value, file: self.file, parent: Some(self), step: Step::Index(at) }).chain(list.is_none().then_some(*self))
+        items
+            .map(|(at, value)| Self { value, file: self.file, parent: Some(self), step: Step::Index(at) })
+            .chain(list.is_none().then_some(*self))
     }
 
     pub fn list<T>(&self, issues: &mut Issues, parser: impl Fn(&str) -> Result<T, String>) -> Vec<T> {
@@ -76,12 +78,17 @@ impl<'a> Field<'a> {
     }
 
     /// The entries of a table whose keys the author chooses.
-    pub fn entries(&'a self, issues: &mut Issues) -> impl Iterator<Item = (&'a Spanned<Cow<'a, str>>, Field<'a>)> + use<'a> {
+    pub fn entries(
+        &'a self,
+        issues: &mut Issues,
+    ) -> impl Iterator<Item = (&'a Spanned<Cow<'a, str>>, Field<'a>)> + use<'a> {
         let table = self.value.get_ref().as_table();
         if table.is_none() {
             issues.error(&self.place(), format!("expected a table of keys, found {}", article(self.value.get_ref())));
         }
-        table.into_iter().flatten().map(|(key, value)| (key, Self { value, file: self.file, parent: Some(self), step: Step::Key(key.get_ref()) }))
+        table.into_iter().flatten().map(|(key, value)| {
+            (key, Self { value, file: self.file, parent: Some(self), step: Step::Key(key.get_ref()) })
+        })
     }
 
     /// The entries of a table, under their names in `known`. Any other key is an error.

@@ -58,7 +58,9 @@ impl Parser<'_> {
                     grant.place.span = field.place().span;
                     grant.destinations = field.list(issues, Destination::parse).concat();
                     match field.items().next() {
-                        Some(first) if ticket.id.is_empty() => ticket.id = first.value.get_ref().as_str().unwrap_or_default().trim().to_owned(),
+                        Some(first) if ticket.id.is_empty() => {
+                            ticket.id = first.value.get_ref().as_str().unwrap_or_default().trim().to_owned()
+                        }
                         Some(_) => {}
                         None => issues.error(&field.place(), "the list is empty; name at least one destination"),
                     }
@@ -74,7 +76,13 @@ impl Parser<'_> {
                 "inspect" => inspect = field.parse(issues, values::flag).map(|wanted| (wanted, field)),
                 "requesting_agent" => {
                     let agent = &self.contract.agent;
-                    field.parse(issues, |text| if text == agent { Ok(()) } else { Err(format!("this ticket is for {text:?}, but the contract is for {agent:?}")) });
+                    field.parse(issues, |text| {
+                        if text == agent {
+                            Ok(())
+                        } else {
+                            Err(format!("this ticket is for {text:?}, but the contract is for {agent:?}"))
+                        }
+                    });
                 }
                 _ => {
                     request_key = Some((key, field));
@@ -83,29 +91,48 @@ impl Parser<'_> {
             }
         }
         let has = |wanted| keys.iter().find(|(key, _)| *key == wanted).map(|(_, field)| field);
-        for (key, fix) in [("destination", "name a host, such as \"api.example.com\""), ("expires_at", "add a date such as 2031-09-30, or \"never\"")] {
+        for (key, fix) in [
+            ("destination", "name a host, such as \"api.example.com\""),
+            ("expires_at", "add a date such as 2031-09-30, or \"never\""),
+        ] {
             if has(key).is_none() {
                 self.issues.error(&table.place(), format!("has no `{key}`; {fix}"));
             }
         }
         match (inspect, request_key) {
             (Some((true, field)), None) => request_key = Some(("inspect", field)),
-            (Some((false, field)), _) if request_key.is_some() || grant.destinations.iter().any(|to| grant.inspects(to)) => {
-                self.issues.error(&field.place(), "this grant's path, scheme or keys need inspection; remove `inspect = false`");
+            (Some((false, field)), _)
+                if request_key.is_some() || grant.destinations.iter().any(|to| grant.inspects(to)) =>
+            {
+                self.issues.error(
+                    &field.place(),
+                    "this grant's path, scheme or keys need inspection; remove `inspect = false`",
+                );
             }
             _ => {}
         }
         let unfit = |test: fn(&Destination) -> bool| grant.destinations.iter().find(|to| test(to));
         if let (Some((key, field)), Some(to)) = (request_key, unfit(|to| !to.scheme.is_web())) {
-            self.issues.error(&field.place(), format!("`{key}` needs to see requests, but {to} carries any bytes; use https:// or http://"));
+            self.issues.error(
+                &field.place(),
+                format!("`{key}` needs to see requests, but {to} carries any bytes; use https:// or http://"),
+            );
         }
-        if let (Some(field), Some(to)) = (has("secret_headers"), unfit(|to| to.scheme != Scheme::Https || to.host == HostPattern::Any)) {
-            self.issues.error(&field.place(), format!("a credential goes only over TLS to named hosts, which {to} is not; give it a grant of its own"));
+        if let (Some(field), Some(to)) =
+            (has("secret_headers"), unfit(|to| to.scheme != Scheme::Https || to.host == HostPattern::Any))
+        {
+            self.issues.error(
+                &field.place(),
+                format!(
+                    "a credential goes only over TLS to named hosts, which {to} is not; give it a grant of its own"
+                ),
+            );
         }
         if let (Some(field), None) = (has("private"), unfit(|to| !matches!(to.host, HostPattern::Range(_))))
             && !grant.destinations.is_empty()
         {
-            self.issues.error(&field.place(), "`private` applies to names, and a literal address is open already; remove it");
+            self.issues
+                .error(&field.place(), "`private` applies to names, and a literal address is open already; remove it");
         }
         grant.sees_requests = request_key.is_some();
         grant.rules = request_key.map(|_| Box::new(rules));
@@ -141,16 +168,23 @@ impl Parser<'_> {
         }
     }
 
-    fn secret_header(&mut self, name: &str, entry: Field<'_>, dir: &Path) -> Option<(HeaderName, std::path::PathBuf, Option<HeaderValue>)> {
+    fn secret_header(
+        &mut self,
+        name: &str,
+        entry: Field<'_>,
+        dir: &Path,
+    ) -> Option<(HeaderName, std::path::PathBuf, Option<HeaderValue>)> {
         // The excerpt would show a credential written inline, so errors here carry no span.
         let place = crate::contract::issue::Place { span: None, ..entry.place() };
-        let framing = [header::HOST, header::CONTENT_LENGTH, header::TRANSFER_ENCODING, header::CONNECTION, header::UPGRADE];
+        let framing =
+            [header::HOST, header::CONTENT_LENGTH, header::TRANSFER_ENCODING, header::CONNECTION, header::UPGRADE];
         let Some(name) = name.trim().parse().ok().filter(|name| !framing.contains(name)) else {
             self.issues.error(&place, format!("{name:?} is not a header that can hold a credential"));
             return None;
         };
         let (mut file, mut prefix) = (None, String::new());
-        for (key, field) in entry.is_table().then(|| entry.keys(self.issues, &["file", "prefix"])).into_iter().flatten() {
+        for (key, field) in entry.is_table().then(|| entry.keys(self.issues, &["file", "prefix"])).into_iter().flatten()
+        {
             match key {
                 "file" => file = field.text(self.issues),
                 _ => prefix = field.text(self.issues).map(|word| word + " ").unwrap_or_default(),
@@ -175,7 +209,9 @@ impl Parser<'_> {
 
 fn id(text: &str) -> Result<String, String> {
     if text.is_empty() || text == "default" || text == "listen" {
-        return Err(format!("{text:?} cannot be an id, since the log gives it another meaning; choose a different one"));
+        return Err(format!(
+            "{text:?} cannot be an id, since the log gives it another meaning; choose a different one"
+        ));
     }
     Ok(text.to_owned())
 }

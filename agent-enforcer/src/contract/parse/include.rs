@@ -21,12 +21,15 @@ impl Parser<'_> {
         let mut paths: Vec<PathBuf> = if self.bundle.is_sealed() {
             self.bundle.paths().filter(|path| path.parent() == Some(dir)).map(Path::to_owned).collect()
         } else {
-            let entries = std::fs::read_dir(Path::new(".").join(dir)).and_then(|entries| entries.map(|entry| Ok(dir.join(entry?.file_name()))).collect());
+            let entries = std::fs::read_dir(Path::new(".").join(dir))
+                .and_then(|entries| entries.map(|entry| Ok(dir.join(entry?.file_name()))).collect());
             entries.map_err(|error| format!("cannot list {}: {error}", dir.display()))?
         };
         paths.retain(|path| {
             let found = path.file_name().unwrap_or_default().to_string_lossy();
-            !found.starts_with('.') && crate::text::wildcard_matches(&name, &found) && Some(path) != self.bundle.path.as_ref()
+            !found.starts_with('.')
+                && crate::text::wildcard_matches(&name, &found)
+                && Some(path) != self.bundle.path.as_ref()
         });
         paths.sort();
         Ok(paths)
@@ -35,7 +38,9 @@ impl Parser<'_> {
     fn included_file(&mut self, path: &Path, item: Field<'_>) {
         let is_yaml = has_extension(path, &["yaml", "yml"]);
         if !is_yaml && !has_extension(path, &["toml"]) {
-            return self.issues.error(&item.place(), format!("{} is neither a .toml file nor a .yaml ticket", path.display()));
+            return self
+                .issues
+                .error(&item.place(), format!("{} is neither a .toml file nor a .yaml ticket", path.display()));
         }
         let Some((file, text)) = self.open(path, &item.place()) else { return };
         let dir = path.parent().unwrap_or(Path::new(""));
@@ -49,7 +54,10 @@ impl Parser<'_> {
                 if key.get_ref().eq_ignore_ascii_case("allow") {
                     field.items().for_each(|table| self.grant(table, dir, false));
                 } else {
-                    self.issues.error(&field.place(), "an included file holds only [[allow]] tables; move this to the contract");
+                    self.issues.error(
+                        &field.place(),
+                        "an included file holds only [[allow]] tables; move this to the contract",
+                    );
                 }
             }
         }

@@ -10,15 +10,15 @@ mod yaml;
 
 use std::{path::Path, sync::Arc};
 
-use foldhash::{HashMap, HashMapExt};
 use aws_lc_rs::digest;
+use foldhash::{HashMap, HashMapExt};
 use toml::{
     Spanned,
     de::{DeTable, DeValue},
 };
 
-pub use self::grant::GRANT_KEYS;
 use self::field::Field;
+pub use self::grant::GRANT_KEYS;
 use super::{Bundle, Contract, Destination, Grant, Issues, Mode, PayloadClass, index::Index, issue::Place};
 
 pub const TOP_KEYS: &[&str] = &[
@@ -112,7 +112,9 @@ impl Parser<'_> {
 
     fn add(&mut self, grant: Grant, has_own_id: bool) {
         if grant.ticket.text_len() > MAX_TICKET_BYTES {
-            let message = format!("its id and ticket fields take more than {MAX_TICKET_BYTES} bytes, and every record repeats them; link to the rest");
+            let message = format!(
+                "its id and ticket fields take more than {MAX_TICKET_BYTES} bytes, and every record repeats them; link to the rest"
+            );
             self.issues.error(&grant.place, message);
         }
         self.contract.grants.push(grant);
@@ -156,7 +158,11 @@ impl Parser<'_> {
             let (first, count) = seen.entry(&grants[at].ticket.id).or_insert((at, 0));
             *count += 1;
             if *count > 1 && self.has_own_id[at] {
-                let message = format!("the id {:?} is taken by the grant at {}; give each its own", grants[at].ticket.id, self.issues.cite(&grants[*first].place));
+                let message = format!(
+                    "the id {:?} is taken by the grant at {}; give each its own",
+                    grants[at].ticket.id,
+                    self.issues.cite(&grants[*first].place)
+                );
                 self.issues.error(&grants[at].place, message);
             } else if *count > 1 {
                 numbered.push((at, *count));

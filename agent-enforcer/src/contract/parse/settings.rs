@@ -6,8 +6,8 @@ use ipnet::IpNet;
 
 use super::field::Field;
 use crate::contract::{
-    Budget, Contract, DenyEntry, Destination, FetchLimits, HostPattern, Issues, Listen, MediaTypes, Mode, OnDenial, Ports, Ticket,
-    host::parse_range, issue::Place, values,
+    Budget, Contract, DenyEntry, Destination, FetchLimits, HostPattern, Issues, Listen, MediaTypes, Mode, OnDenial,
+    Ports, Ticket, host::parse_range, issue::Place, values,
 };
 
 /// `fetch` holds a whole response in memory.
@@ -18,12 +18,18 @@ pub(super) fn read(contract: &mut Contract, key: &str, field: Field<'_>, issues:
         "agent" => set(&mut contract.agent, field.parse(issues, agent)),
         "budget" => contract.budget = budget(field, issues),
         "cgroups" => contract.cgroups = field.list(issues, cgroup_pattern),
-        "deny" => contract.deny = field.items().filter_map(|item| item.parse(issues, |text| deny_entry(text, item.place()))).collect(),
+        "deny" => {
+            contract.deny =
+                field.items().filter_map(|item| item.parse(issues, |text| deny_entry(text, item.place()))).collect()
+        }
         "expected_denials" => contract.expected_denials = field.list(issues, expected_denial).concat(),
         "fetch" => contract.fetch = fetch(field, issues),
         "listen" => contract.listen = field.items().filter_map(|item| listen(item, issues)).collect(),
         "methods" => contract.methods = Some(field.list(issues, values::method)),
-        "mode" => set(&mut contract.mode, field.parse(issues, |text| values::choice(text, &[("enforce", Mode::Enforce), ("audit", Mode::Audit)]))),
+        "mode" => set(
+            &mut contract.mode,
+            field.parse(issues, |text| values::choice(text, &[("enforce", Mode::Enforce), ("audit", Mode::Audit)])),
+        ),
         "on_denial" => {
             let options = [("refuse", OnDenial::Refuse), ("respond", OnDenial::Respond)];
             set(&mut contract.on_denial, field.parse(issues, |text| values::choice(text, &options)));
@@ -47,15 +53,21 @@ fn agent(text: &str) -> Result<String, String> {
 
 fn cgroup_pattern(text: &str) -> Result<String, String> {
     let pattern = text.trim_matches('/');
-    if pattern.split('/').all(|part| part.bytes().all(|byte| byte == b'*')) || pattern.split('/').any(|part| matches!(part, "" | "." | "..") || part.contains("**")) {
-        return Err(format!("{text:?} is not a path below the cgroup root with `*` inside its parts, such as \"system.slice/agent-*.service\""));
+    if pattern.split('/').all(|part| part.bytes().all(|byte| byte == b'*'))
+        || pattern.split('/').any(|part| matches!(part, "" | "." | "..") || part.contains("**"))
+    {
+        return Err(format!(
+            "{text:?} is not a path below the cgroup root with `*` inside its parts, such as \"system.slice/agent-*.service\""
+        ));
     }
     Ok(pattern.to_owned())
 }
 
 pub(super) fn deny_entry(text: &str, place: Place) -> Result<DenyEntry, String> {
     let mut hosts = HostPattern::parse(text).map_err(|error| match Destination::parse(text).as_deref() {
-        Ok([first, ..]) => format!("{text:?} has a scheme, port or path, but deny covers whole hosts; write \"{}\"", first.host),
+        Ok([first, ..]) => {
+            format!("{text:?} has a scheme, port or path, but deny covers whole hosts; write \"{}\"", first.host)
+        }
         _ => error,
     })?;
     let id = if hosts.len() > 1 { "localhost".to_owned() } else { hosts[0].to_string() };
@@ -70,9 +82,14 @@ pub(super) fn deny_entry(text: &str, place: Place) -> Result<DenyEntry, String> 
 /// A bare host stands for all its ports.
 fn expected_denial(text: &str) -> Result<Vec<Destination>, String> {
     match HostPattern::parse(text) {
-        Ok(hosts) => Ok(hosts.into_iter().map(|host| Destination { scheme: super::super::Scheme::Tcp, host, ports: Ports::ALL, path: None }).collect()),
+        Ok(hosts) => Ok(hosts
+            .into_iter()
+            .map(|host| Destination { scheme: super::super::Scheme::Tcp, host, ports: Ports::ALL, path: None })
+            .collect()),
         Err(_) => match Destination::parse(text)? {
-            list if list.iter().any(|destination| destination.path.is_some()) => Err(format!("{text:?} has a path; name the host alone")),
+            list if list.iter().any(|destination| destination.path.is_some()) => {
+                Err(format!("{text:?} has a path; name the host alone"))
+            }
             list => Ok(list),
         },
     }
@@ -80,7 +97,9 @@ fn expected_denial(text: &str) -> Result<Vec<Destination>, String> {
 
 fn budget(table: Field<'_>, issues: &mut Issues) -> Budget {
     let mut budget = Budget::default();
-    for (key, field) in table.keys(issues, &["max_connections", "max_bytes_out", "max_names", "max_requests", "max_cost", "per"]) {
+    for (key, field) in
+        table.keys(issues, &["max_connections", "max_bytes_out", "max_names", "max_requests", "max_cost", "per"])
+    {
         match key {
             "max_connections" => budget.max_connections = field.parse(issues, values::count),
             "max_bytes_out" => budget.max_bytes_out = field.parse(issues, values::size),
@@ -96,7 +115,9 @@ fn budget(table: Field<'_>, issues: &mut Issues) -> Budget {
 fn fetch(table: Field<'_>, issues: &mut Issues) -> FetchLimits {
     let mut limits = FetchLimits::default();
     let max_bytes = |text: &str| match values::size(text)? {
-        size if size > MAX_FETCH_BYTES => Err(format!("{text:?} is more than the {} MiB that fetch can hold", MAX_FETCH_BYTES >> 20)),
+        size if size > MAX_FETCH_BYTES => {
+            Err(format!("{text:?} is more than the {} MiB that fetch can hold", MAX_FETCH_BYTES >> 20))
+        }
         size => Ok(size),
     };
     for (key, field) in table.keys(issues, &["max_redirects", "timeout", "max_bytes", "max_chars", "types"]) {

@@ -15,7 +15,11 @@ type Node = Spanned<DeValue<'static>>;
 type Fault = (std::ops::Range<usize>, String);
 
 pub(super) fn documents(file: usize, text: &str, issues: &mut Issues) -> Vec<Node> {
-    let mut reader = Reader { parser: Parser::new_from_str(text), offsets: text.char_indices().map(|(at, _)| at).collect(), len: text.len() };
+    let mut reader = Reader {
+        parser: Parser::new_from_str(text),
+        offsets: text.char_indices().map(|(at, _)| at).collect(),
+        len: text.len(),
+    };
     reader.stream().unwrap_or_else(|(span, message)| {
         issues.error(&Place { path: "".into(), span: Some((file, span)) }, message);
         Vec::new()
@@ -55,7 +59,12 @@ impl<'t> Reader<'t> {
                 DeValue::Array(list)
             }
             Event::MappingStart(..) => DeValue::Table(self.mapping(depth)?),
-            _ => return Err((span, "aliases are not supported; write the value out, and quote one that starts with `*`".into())),
+            _ => {
+                return Err((
+                    span,
+                    "aliases are not supported; write the value out, and quote one that starts with `*`".into(),
+                ));
+            }
         };
         Ok(Some(Spanned::new(span, value)))
     }
@@ -85,7 +94,11 @@ impl<'t> Reader<'t> {
             Some(Ok((event, Span { start, end, .. }))) => Ok((event, offset(start.index())..offset(end.index()))),
             Some(Err(error)) => {
                 let at = offset(error.marker().index());
-                let hint = if error.info().contains("anchor") || error.info().contains("alias") { "; quote a value that starts with `*`" } else { "" };
+                let hint = if error.info().contains("anchor") || error.info().contains("alias") {
+                    "; quote a value that starts with `*`"
+                } else {
+                    ""
+                };
                 Err((at..at, format!("not valid YAML: {}{hint}", error.info())))
             }
             None => Err((self.len..self.len, "not valid YAML: it ends early".into())),

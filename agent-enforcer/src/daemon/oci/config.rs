@@ -52,28 +52,51 @@ impl Config {
         let has_own = |kind: &str| list(&self.0["linux"]["namespaces"]).any(|namespace| namespace["type"] == kind);
         let forbidden = forbidden_capabilities(has_lsm, !has_own("pid"));
         let sets = self.0["process"]["capabilities"].as_object().into_iter().flat_map(|sets| sets.values());
-        let held: CapabilitySet = sets.flat_map(list).filter_map(|name| CapabilitySet::from_name(name.as_str()?.strip_prefix("CAP_")?)).collect();
-        let mut ways: Vec<_> = (held & forbidden).iter_names().map(|(name, _)| format!("it has CAP_{name}; pass --cap-drop {name}")).collect();
+        let held: CapabilitySet = sets
+            .flat_map(list)
+            .filter_map(|name| CapabilitySet::from_name(name.as_str()?.strip_prefix("CAP_")?))
+            .collect();
+        let mut ways: Vec<_> = (held & forbidden)
+            .iter_names()
+            .map(|(name, _)| format!("it has CAP_{name}; pass --cap-drop {name}"))
+            .collect();
         if !has_own("mount") {
             ways.push("it shares the host's mounts".into());
         }
         for mount in self.mounts() {
-            let Some(source) = mount["source"].as_str().filter(|source| source.starts_with('/')).and_then(|source| Path::new(source).canonicalize().ok()) else {
-                if mount["type"].as_str().is_some_and(|kind| kind.starts_with("cgroup")) && !is_read_only(mount) && !has_own("cgroup") {
+            let Some(source) = mount["source"]
+                .as_str()
+                .filter(|source| source.starts_with('/'))
+                .and_then(|source| Path::new(source).canonicalize().ok())
+            else {
+                if mount["type"].as_str().is_some_and(|kind| kind.starts_with("cgroup"))
+                    && !is_read_only(mount)
+                    && !has_own("cgroup")
+                {
                     ways.push("it can write the host's cgroups; pass --cgroupns private".into());
                 }
                 continue;
             };
             let sensitive = HOST_SERVICES.iter().chain(&[RUN_DIR, "/sys/fs/cgroup", "/sys/fs/bpf"]).map(PathBuf::from);
             let mut exposed = sensitive.filter(|path| path.starts_with(&source) && (path.exists() || source != *path));
-            ways.extend(exposed.next().map(|path| format!("its mount of {} holds {}; remove the mount", source.display(), path.display())));
+            ways.extend(
+                exposed.next().map(|path| {
+                    format!("its mount of {} holds {}; remove the mount", source.display(), path.display())
+                }),
+            );
         }
-        if ways.is_empty() { Ok(()) } else { Err(format!("the container could get round its guard: {}", ways.join("; "))) }
+        if ways.is_empty() {
+            Ok(())
+        } else {
+            Err(format!("the container could get round its guard: {}", ways.join("; ")))
+        }
     }
 
     /// Prepares an annotated container: our hook, its environment, and no `CAP_NET_RAW`, which engines grant by default.
     pub fn amend(&mut self, default_agent: Option<&str>) -> Result<bool> {
-        let Some(agent) = self.annotation(AGENT_ANNOTATION).or(default_agent).map(str::to_owned) else { return Ok(false) };
+        let Some(agent) = self.annotation(AGENT_ANNOTATION).or(default_agent).map(str::to_owned) else {
+            return Ok(false);
+        };
         let inspects: bool = ask(&Request::Inspects { agent: agent.clone() })?;
         let program = std::env::current_exe().map_err(|error| error.to_string())?;
         *child(child(&mut self.0, "annotations"), AGENT_ANNOTATION) = agent.into();
@@ -83,7 +106,10 @@ impl Config {
             hooks.push(hook);
         }
         // The engine may still change these from outside, as Docker does after our hook. Read-only, they can be followed.
-        for mount in items(child(&mut self.0, "mounts")).iter_mut().filter(|mount| mount["destination"] == "/etc/resolv.conf" || mount["destination"] == "/etc/hosts") {
+        for mount in items(child(&mut self.0, "mounts"))
+            .iter_mut()
+            .filter(|mount| mount["destination"] == "/etc/resolv.conf" || mount["destination"] == "/etc/hosts")
+        {
             let options = items(child(mount, "options"));
             options.retain(|option| option != "rw" && option != "ro");
             options.push("ro".into());
@@ -91,10 +117,15 @@ impl Config {
         let process = child(&mut self.0, "process");
         drop_net_raw(process);
         let variables = items(child(process, "env"));
-        let java = variables.iter().find_map(|variable| variable.as_str()?.strip_prefix("JAVA_TOOL_OPTIONS=")).map(std::ffi::OsString::from);
+        let java = variables
+            .iter()
+            .find_map(|variable| variable.as_str()?.strip_prefix("JAVA_TOOL_OPTIONS="))
+            .map(std::ffi::OsString::from);
         let for_trust = if inspects { trust::environment(TRUST_DIR.as_ref(), java.as_deref()) } else { Vec::new() };
         for (name, value) in desk::ENVIRONMENT.map(|(name, value)| (name, value.into())).into_iter().chain(for_trust) {
-            variables.retain(|variable| variable.as_str().and_then(|variable| variable.split_once('=')).is_none_or(|(other, _)| other != name));
+            variables.retain(|variable| {
+                variable.as_str().and_then(|variable| variable.split_once('=')).is_none_or(|(other, _)| other != name)
+            });
             variables.push(format!("{name}={}", value.display()).into());
         }
         Ok(true)
@@ -107,7 +138,8 @@ impl Config {
 }
 
 fn drop_net_raw(process: &mut Value) {
-    let sets = process.get_mut("capabilities").and_then(Value::as_object_mut).into_iter().flat_map(|sets| sets.values_mut());
+    let sets =
+        process.get_mut("capabilities").and_then(Value::as_object_mut).into_iter().flat_map(|sets| sets.values_mut());
     sets.filter_map(Value::as_array_mut).for_each(|set| set.retain(|name| name != "CAP_NET_RAW"));
 }
 

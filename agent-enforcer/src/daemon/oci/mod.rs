@@ -53,10 +53,17 @@ pub fn hook(state: &State) -> Result<()> {
     // A file that the workload may write is read now, before it can.
     let system_file = |path: &str| match config.mount_at(path) {
         Some((source, true)) => SystemFile::Watched(state.bundle.join(source)),
-        Some((source, false)) => SystemFile::Fixed(File::open(state.bundle.join(source)).and_then(read_small).unwrap_or_default()),
+        Some((source, false)) => {
+            SystemFile::Fixed(File::open(state.bundle.join(source)).and_then(read_small).unwrap_or_default())
+        }
         None => SystemFile::Fixed(open_in(&rootfs, Path::new(path)).and_then(read_small).unwrap_or_default()),
     };
-    let source = Source { server: None, resolv_conf: system_file("/etc/resolv.conf"), hosts: system_file("/etc/hosts"), host_name: config.host_name().into() };
+    let source = Source {
+        server: None,
+        resolv_conf: system_file("/etc/resolv.conf"),
+        hosts: system_file("/etc/hosts"),
+        host_name: config.host_name().into(),
+    };
     let attachment = Attachment {
         agent: agent.into(),
         cgroup: cgroup.name().into(),
@@ -68,7 +75,8 @@ pub fn hook(state: &State) -> Result<()> {
     };
     let guarded: Guarded = ask(&Request::Attach(Box::new(attachment)))?;
     match guarded.certificate {
-        Some(certificate) => trust::install(state.pid, &rootfs, &certificate).map_err(|error| format!("cannot give the container its certificates: {error}")),
+        Some(certificate) => trust::install(state.pid, &rootfs, &certificate)
+            .map_err(|error| format!("cannot give the container its certificates: {error}")),
         None => Ok(()),
     }
 }
@@ -80,7 +88,14 @@ fn ask<T: serde::de::DeserializeOwned>(request: &Request) -> Result<T> {
 /// Finds `path` as a process whose root is `root` would, whatever its links say. The file is not opened for reading yet.
 pub(super) fn open_in(root: &Path, path: &Path) -> io::Result<File> {
     let root = rustix::fs::open(root, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-    Ok(rustix::fs::openat2(root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS)?.into())
+    Ok(rustix::fs::openat2(
+        root,
+        path,
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+        ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS,
+    )?
+    .into())
 }
 
 /// Reads a regular file that an image may have put there. A pipe or a device is refused unopened.

@@ -31,10 +31,22 @@ pub struct Change {
 pub fn run(old: &Contract, new: &Contract, world: World<'_>) -> Diff {
     let hosts = witness::hosts(&[old, new]);
     let gains = |from, to, words: Words| {
-        let mut changes: Vec<_> = hosts.iter().flat_map(|(pattern, host)| gains_on(from, to, pattern, host, world, words)).collect();
+        let mut changes: Vec<_> =
+            hosts.iter().flat_map(|(pattern, host)| gains_on(from, to, pattern, host, world, words)).collect();
         // A wildcard's line speaks for its parent name and for the narrower hosts that gain the same.
-        let wide: Vec<_> = changes.iter().filter(|(to, _)| !matches!(to.host, HostPattern::Exact(_))).map(|(to, change)| (to.clone(), change.change.clone(), change.rule.clone())).collect::<BTreeSet<_>>().into_iter().collect();
-        changes.retain(|(to, change)| !wider_forms(&to.host).any(|host| wide.binary_search(&(Destination { host, ..to.clone() }, change.change.clone(), change.rule.clone())).is_ok()));
+        let wide: Vec<_> = changes
+            .iter()
+            .filter(|(to, _)| !matches!(to.host, HostPattern::Exact(_)))
+            .map(|(to, change)| (to.clone(), change.change.clone(), change.rule.clone()))
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .collect();
+        changes.retain(|(to, change)| {
+            !wider_forms(&to.host).any(|host| {
+                wide.binary_search(&(Destination { host, ..to.clone() }, change.change.clone(), change.rule.clone()))
+                    .is_ok()
+            })
+        });
         let mut changes: Vec<_> = changes.into_iter().map(|(_, change)| change).collect();
         changes.sort_unstable();
         changes.dedup();
@@ -56,7 +68,11 @@ enum Words {
 
 impl Words {
     fn shift(self, what: &str, tighter: impl std::fmt::Display, looser: impl std::fmt::Display) -> String {
-        if self == Self::Added { format!("{what} {tighter} -> {looser}") } else { format!("{what} {looser} -> {tighter}") }
+        if self == Self::Added {
+            format!("{what} {tighter} -> {looser}")
+        } else {
+            format!("{what} {looser} -> {tighter}")
+        }
     }
 
     fn gain(self, what: impl std::fmt::Display) -> String {
@@ -71,11 +87,23 @@ impl Words {
 }
 
 fn wider_forms(host: &HostPattern) -> impl Iterator<Item = HostPattern> {
-    let names = host.name().into_iter().flat_map(|name| name.suffixes()).filter_map(crate::contract::HostName::from_ascii).map(HostPattern::Below);
+    let names = host
+        .name()
+        .into_iter()
+        .flat_map(|name| name.suffixes())
+        .filter_map(crate::contract::HostName::from_ascii)
+        .map(HostPattern::Below);
     names.chain(host.name().map(|_| HostPattern::Any)).filter(move |wider| wider != host)
 }
 
-fn gains_on(from: &Contract, to: &Contract, pattern: &HostPattern, host: &crate::contract::Host, world: World<'_>, words: Words) -> Vec<(Destination, Change)> {
+fn gains_on(
+    from: &Contract,
+    to: &Contract,
+    pattern: &HostPattern,
+    host: &crate::contract::Host,
+    world: World<'_>,
+    words: Words,
+) -> Vec<(Destination, Change)> {
     let mut found: Vec<(Destination, String, Change)> = Vec::new();
     let ranges = to.port_ranges(host, world);
     if ranges.is_empty() {
@@ -87,15 +115,32 @@ fn gains_on(from: &Contract, to: &Contract, pattern: &HostPattern, host: &crate:
             let mut paths = to.paths(&target, world);
             paths.extend(from.paths(&target, world));
             for path in std::iter::once("").chain(paths) {
-                let live = |contract| Contract::ways(contract, &target, path, world).into_iter().filter(|(_, grant)| grant.is_live(world.now)).map(move |(destination, grant)| grants::Way { contract, destination, grant });
+                let live = |contract| {
+                    Contract::ways(contract, &target, path, world)
+                        .into_iter()
+                        .filter(|(_, grant)| grant.is_live(world.now))
+                        .map(move |(destination, grant)| grants::Way { contract, destination, grant })
+                };
                 // What a tcp:// grant carries is told once, under its own scheme.
                 for way in live(to).filter(|way| way.destination.scheme == scheme) {
                     let Some(change) = grants::gain(&way, &live(from).collect::<Vec<_>>(), words) else { continue };
-                    let change = Change { subject: String::new(), change, rule: Some(way.grant.ticket.id.clone()), justification: way.grant.ticket.justification.clone() };
+                    let change = Change {
+                        subject: String::new(),
+                        change,
+                        rule: Some(way.grant.ticket.id.clone()),
+                        justification: way.grant.ticket.justification.clone(),
+                    };
                     // Neighbouring ports with the same change make one line.
-                    match found.iter_mut().rev().take(8).find(|(to, known, same)| (to.scheme, &**known, &*same) == (scheme, path, &change) && u32::from(to.ports.last) + 1 == u32::from(ports.first)) {
+                    match found.iter_mut().rev().take(8).find(|(to, known, same)| {
+                        (to.scheme, &**known, &*same) == (scheme, path, &change)
+                            && u32::from(to.ports.last) + 1 == u32::from(ports.first)
+                    }) {
                         Some((to, ..)) => to.ports.last = ports.last,
-                        None => found.push((Destination { scheme, host: pattern.clone(), ports, path: None }.with_path(path), path.into(), change)),
+                        None => found.push((
+                            Destination { scheme, host: pattern.clone(), ports, path: None }.with_path(path),
+                            path.into(),
+                            change,
+                        )),
                     }
                 }
             }

@@ -49,22 +49,32 @@ pub struct Proposal {
     pub processes: BTreeSet<String>,
 }
 
-pub fn run(path: &Path, filter: &Filter, options: Options<'_>, world: World<'_>, progress: Progress<'_>) -> Result<Learned, ReadError> {
+pub fn run(
+    path: &Path,
+    filter: &Filter,
+    options: Options<'_>,
+    world: World<'_>,
+    progress: Progress<'_>,
+) -> Result<Learned, ReadError> {
     let mut seen = Observations::default();
-    let damage = scan::records(path, progress, |record| filter.matches(record).then(|| seen.add(record)).unwrap_or(()))?;
+    let damage =
+        scan::records(path, progress, |record| filter.matches(record).then(|| seen.add(record)).unwrap_or(()))?;
     let (agents, mut listen, mut left_out, needs) = seen.finish();
     left_out.extend(damage.warning());
     let mut proposals: BTreeMap<Destination, Need> = BTreeMap::new();
     for (target, need) in needs {
         let addresses = || need.private.iter().copied().chain(target.host.literal());
-        let is_private = addresses().any(|address| private::is_private(address, world.own)) || matches!(&target.host, Host::Name(name) if private::is_private_name(name));
+        let is_private = addresses().any(|address| private::is_private(address, world.own))
+            || matches!(&target.host, Host::Name(name) if private::is_private_name(name));
         let why_not = match options.existing {
             Some(contract) if passes(contract, &target, &need, world) => continue,
             Some(contract) if contract.expects_denial(&target.host, Some(target.port)) => continue,
             Some(contract) if contract.denying(&target.host).is_some() => Some("`deny` covers it"),
             _ if addresses().any(private::is_metadata) => Some("it is a cloud metadata service"),
             _ if is_private && !options.private => Some("it is private; --private proposes it"),
-            _ if is_private && addresses().next().is_none() => Some("it is a private name whose address the log does not show; grant it by hand, with `private`"),
+            _ if is_private && addresses().next().is_none() => {
+                Some("it is a private name whose address the log does not show; grant it by hand, with `private`")
+            }
             _ => None,
         };
         match why_not {
@@ -75,7 +85,14 @@ pub fn run(path: &Path, filter: &Filter, options: Options<'_>, world: World<'_>,
     if options.wildcards {
         widen(&mut proposals);
     }
-    let admits = |port, peer: &IpAddr| options.existing.is_some_and(|contract| contract.listen.iter().any(|listen| listen.ports.contains(port) && listen.from.iter().any(|range| range.contains(peer))));
+    let admits = |port, peer: &IpAddr| {
+        options.existing.is_some_and(|contract| {
+            contract
+                .listen
+                .iter()
+                .any(|listen| listen.ports.contains(port) && listen.from.iter().any(|range| range.contains(peer)))
+        })
+    };
     listen.retain(|&port, peers| {
         peers.retain(|peer| !admits(port, peer));
         let is_needed = !peers.is_empty();
@@ -87,13 +104,24 @@ pub fn run(path: &Path, filter: &Filter, options: Options<'_>, world: World<'_>,
 }
 
 fn passes(contract: &Contract, target: &Target, need: &Need, world: World<'_>) -> bool {
-    let decide = |method, path| contract.decide(&Request { target, method, path, query: None, headers: None, body: Body::Judged, via_fetch: true }, world).verdict();
-    let resolves = |name: &HostName| need.private.iter().all(|&address| contract.openings(name, address, world).is_ok());
+    let decide = |method, path| {
+        contract
+            .decide(
+                &Request { target, method, path, query: None, headers: None, body: Body::Judged, via_fetch: true },
+                world,
+            )
+            .verdict()
+    };
+    let resolves =
+        |name: &HostName| need.private.iter().all(|&address| contract.openings(name, address, world).is_ok());
     match &target.host {
         Host::Name(name) if !resolves(name) => false,
         Host::Name(name) if need.is_lookup_only => contract.may_resolve(name, world).is_ok(),
         _ if need.requests.is_empty() || need.is_direct => contract.admit(target, world).is_ok(),
-        _ => !need.has_refused_payload && need.requests.iter().all(|(path, methods)| methods.iter().all(|method| decide(method, path).is_ok())),
+        _ => {
+            !need.has_refused_payload
+                && need.requests.iter().all(|(path, methods)| methods.iter().all(|method| decide(method, path).is_ok()))
+        }
     }
 }
 
@@ -115,12 +143,18 @@ fn propose(destination: &Destination, need: &Need) -> Vec<Proposal> {
 fn widen(proposals: &mut BTreeMap<Destination, Need>) {
     let mut groups: BTreeMap<Destination, Vec<Destination>> = BTreeMap::new();
     for (destination, _) in proposals.iter().filter(|(_, need)| need.requests.is_empty() && need.private.is_empty()) {
-        if let Some(domain) = destination.host.name().and_then(|name| HostName::from_ascii(registered_domain(name.as_str())?)) {
-            groups.entry(Destination { host: HostPattern::Below(domain), ..destination.clone() }).or_default().push(destination.clone());
+        if let Some(domain) =
+            destination.host.name().and_then(|name| HostName::from_ascii(registered_domain(name.as_str())?))
+        {
+            groups
+                .entry(Destination { host: HostPattern::Below(domain), ..destination.clone() })
+                .or_default()
+                .push(destination.clone());
         }
     }
     for (wildcard, members) in groups.into_iter().filter(|(_, members)| members.len() >= WILDCARD_FROM) {
-        let processes = members.iter().filter_map(|member| proposals.remove(member)).flat_map(|need| need.processes).collect();
+        let processes =
+            members.iter().filter_map(|member| proposals.remove(member)).flat_map(|need| need.processes).collect();
         proposals.insert(wildcard, Need { processes, ..Need::default() });
     }
 }

@@ -54,7 +54,9 @@ type Findings = (BTreeSet<String>, BTreeMap<u16, BTreeSet<IpAddr>>, Vec<String>,
 
 impl Observations {
     pub fn add(&mut self, record: &Record) {
-        if let Some(agent) = record.agent.as_deref().filter(|agent| self.agents.len() < MAX_LISTED && !self.agents.contains(*agent)) {
+        if let Some(agent) =
+            record.agent.as_deref().filter(|agent| self.agents.len() < MAX_LISTED && !self.agents.contains(*agent))
+        {
             self.agents.insert(agent.into());
         }
         self.lost = self.lost.saturating_add(if record.event == EventKind::Lost { record.attempts() } else { 0 });
@@ -63,15 +65,36 @@ impl Observations {
         }
         if let (Some(_), Some(port), Some(peer)) = (record.direction, record.port, record.address) {
             let peers = self.listen.entry(port).or_default();
-            return peers.extend((peers.len() < MAX_LISTED && record.reason != Some(Reason::DenylistMatch)).then_some(judged(peer)));
+            return peers.extend(
+                (peers.len() < MAX_LISTED && record.reason != Some(Reason::DenylistMatch)).then_some(judged(peer)),
+            );
         }
         let is_for_a_grant = record.reason.is_none_or(|reason| {
             use Reason::*;
-            matches!(reason, NotInAllowlist | GrantExpired | PinExpired | PrivateAddress | NameMismatch | PathBlocked | MethodBlocked | PayloadBlocked)
+            matches!(
+                reason,
+                NotInAllowlist
+                    | GrantExpired
+                    | PinExpired
+                    | PrivateAddress
+                    | NameMismatch
+                    | PathBlocked
+                    | MethodBlocked
+                    | PayloadBlocked
+            )
         });
-        let is_raw_on_tls = record.event == EventKind::Tls && record.reason == Some(Reason::ProtocolBlocked) && record.verdict == Some(Verdict::WouldDeny);
-        if !((is_for_a_grant || is_raw_on_tls) && self.note(record, is_raw_on_tls).is_some()) && record.is_denial() && self.unfit.len() < 200 {
-            self.unfit.insert(format!("{}: {}, which no new grant changes", record.describe(), record.reason.map_or("", Reason::as_str)));
+        let is_raw_on_tls = record.event == EventKind::Tls
+            && record.reason == Some(Reason::ProtocolBlocked)
+            && record.verdict == Some(Verdict::WouldDeny);
+        if !((is_for_a_grant || is_raw_on_tls) && self.note(record, is_raw_on_tls).is_some())
+            && record.is_denial()
+            && self.unfit.len() < 200
+        {
+            self.unfit.insert(format!(
+                "{}: {}, which no new grant changes",
+                record.describe(),
+                record.reason.map_or("", Reason::as_str)
+            ));
         }
     }
 
@@ -90,16 +113,32 @@ impl Observations {
         let need = if record.event == EventKind::Dns {
             entry(&mut self.lookups, host, has_room)
         } else {
-            let target = url.as_ref().map_or_else(|| Some(Target { scheme, host, port: record.port? }), |(target, _)| Some(target.clone()))?;
-            self.named.extend(record.address.filter(|_| target.scheme.is_web() && self.named.len() < MAX_TARGETS).map(|address| (judged(address), target.port)));
+            let target = url.as_ref().map_or_else(
+                || Some(Target { scheme, host, port: record.port? }),
+                |(target, _)| Some(target.clone()),
+            )?;
+            self.named.extend(
+                record
+                    .address
+                    .filter(|_| target.scheme.is_web() && self.named.len() < MAX_TARGETS)
+                    .map(|address| (judged(address), target.port)),
+            );
             entry(&mut self.needs, target, has_room)
         };
         self.is_full |= need.is_none();
         let Some(need) = need else { return Some(()) };
         need.is_direct |= record.event == EventKind::Tls;
         need.has_refused_payload |= record.reason == Some(Reason::PayloadBlocked);
-        need.private.extend(record.address.filter(|&address| private::is_private(address, &[]) || record.reason == Some(Reason::PrivateAddress)).map(judged).filter(|_| need.private.len() < MAX_LISTED));
-        if let Some(process) = record.process.as_deref().filter(|process| need.processes.len() < 4 && !need.processes.contains(*process)) {
+        need.private.extend(
+            record
+                .address
+                .filter(|&address| private::is_private(address, &[]) || record.reason == Some(Reason::PrivateAddress))
+                .map(judged)
+                .filter(|_| need.private.len() < MAX_LISTED),
+        );
+        if let Some(process) =
+            record.process.as_deref().filter(|process| need.processes.len() < 4 && !need.processes.contains(*process))
+        {
             need.processes.insert(process.into());
         }
         if let (Some((_, url)), Some(method)) = (url, record.method.as_deref()) {
@@ -109,15 +148,25 @@ impl Observations {
     }
 
     pub fn finish(mut self) -> Findings {
-        let web: HashSet<_> = self.needs.keys().filter(|target| target.scheme.is_web()).map(|target| (target.host.clone(), target.port)).collect();
+        let web: HashSet<_> = self
+            .needs
+            .keys()
+            .filter(|target| target.scheme.is_web())
+            .map(|target| (target.host.clone(), target.port))
+            .collect();
         let mut needs = BTreeMap::new();
         for (mut target, need) in self.needs {
             if target.scheme == Scheme::Tcp && !need.is_direct {
-                if web.contains(&(target.host.clone(), target.port)) || target.host.literal().is_some_and(|address| self.named.contains(&(address, target.port))) {
+                if web.contains(&(target.host.clone(), target.port))
+                    || target.host.literal().is_some_and(|address| self.named.contains(&(address, target.port)))
+                {
                     continue;
                 }
                 // A connection that failed before it spoke, or plain HTTP, which audit mode does not read.
-                target.scheme = [Scheme::Https, Scheme::Http].into_iter().find(|scheme| scheme.default_port() == Some(target.port) && target.host.literal().is_none()).unwrap_or(Scheme::Tcp);
+                target.scheme = [Scheme::Https, Scheme::Http]
+                    .into_iter()
+                    .find(|scheme| scheme.default_port() == Some(target.port) && target.host.literal().is_none())
+                    .unwrap_or(Scheme::Tcp);
             }
             needs.insert(target, need);
         }
@@ -127,7 +176,9 @@ impl Observations {
             reached.insert(target.host.clone());
         }
         self.lookups.retain(|host, _| !reached.contains(host));
-        needs.extend(self.lookups.into_iter().map(|(host, need)| (Target { scheme: Scheme::Https, host, port: 443 }, Need { is_lookup_only: true, ..need })));
+        needs.extend(self.lookups.into_iter().map(|(host, need)| {
+            (Target { scheme: Scheme::Https, host, port: 443 }, Need { is_lookup_only: true, ..need })
+        }));
         let full = self.is_full.then(|| format!("destinations past the first {MAX_TARGETS}"));
         let lost = (self.lost > 0).then(|| format!("{} that went unrecorded", plural(self.lost, "attempt")));
         (self.agents, self.listen, self.unfit.into_iter().chain(full).chain(lost).collect(), needs)
@@ -141,7 +192,8 @@ fn entry<K: std::hash::Hash + Eq>(map: &mut HashMap<K, Need>, key: K, has_room: 
 impl Need {
     fn add_request(&mut self, path: &str, method: Method) {
         // A `*` or a comma cannot stand in a destination, so the path ends before its segment.
-        let segments = path.split('/').skip(1).take_while(|segment| !segment.is_empty() && !segment.contains(['*', ',']));
+        let segments =
+            path.split('/').skip(1).take_while(|segment| !segment.is_empty() && !segment.contains(['*', ',']));
         let path: String = segments.take(self.depth.unwrap_or(usize::MAX)).flat_map(|segment| ["/", segment]).collect();
         let methods = self.requests.entry(path).or_default();
         if !methods.contains(&method) {

@@ -19,10 +19,15 @@ impl Report {
                 continue;
             }
             let (names, kinds): (Vec<_>, Vec<_>) = table.columns.iter().copied().unzip();
-            let rule: String = kinds.iter().map(|kind| if *kind == Column::Number { "---:|" } else { "---|" }).collect();
+            let rule: String =
+                kinds.iter().map(|kind| if *kind == Column::Number { "---:|" } else { "---|" }).collect();
             writeln!(out, "\n### {}\n\n| {} |\n|{rule}", table.title, names.join(" | "))?;
             for row in &table.rows {
-                let cells: Vec<_> = row.iter().zip(&kinds).map(|(cell, kind)| if *kind == Column::Foreign { code(cell) } else { cell.clone() }).collect();
+                let cells: Vec<_> = row
+                    .iter()
+                    .zip(&kinds)
+                    .map(|(cell, kind)| if *kind == Column::Foreign { code(cell) } else { cell.clone() })
+                    .collect();
                 writeln!(out, "| {} |", cells.join(" | "))?;
             }
         }
@@ -32,5 +37,9 @@ impl Report {
 
 /// Inside a code span nothing is markup, a link or a mention. Only its own delimiter and the table's could end it.
 fn code(text: &str) -> String {
-    if text.is_empty() { String::new() } else { format!("`{}`", printable(text).replace('`', "\\x60").replace('|', "\\x7c")) }
+    if text.is_empty() {
+        String::new()
+    } else {
+        format!("`{}`", printable(text).replace('`', "\\x60").replace('|', "\\x7c"))
+    }
 }

@@ -107,7 +107,10 @@ pub fn run(path: &Path, filter: &Filter, now: Timestamp, progress: Progress<'_>)
     let damage = scan::records(path, progress, |record| {
         watcher.observe(record, filter);
         // A contract announced before the window still holds in it.
-        if record.event == EventKind::Contract && filter.is_of_run(record) && filter.until.is_none_or(|until| record.time <= until) {
+        if record.event == EventKind::Contract
+            && filter.is_of_run(record)
+            && filter.until.is_none_or(|until| record.time <= until)
+        {
             builder.contract(record);
         } else if filter.matches(record) {
             builder.add(record);
@@ -136,8 +139,16 @@ impl Builder {
         if record.hash.as_ref().is_some_and(|hash| *hash != terms.hash) {
             (terms.hash, terms.grants) = (record.hash.clone().unwrap_or_default(), BTreeMap::new());
         }
-        let tickets = record.grants.iter().flatten().filter(|entry| !entry.revoked).map(|entry| &entry.ticket).take(room + before - terms.grants.len());
-        terms.grants.extend(tickets.map(|ticket| (ticket.id.as_str().into(), (ticket.expires_at, ticket.requested_by.as_deref().map(Into::into)))));
+        let tickets = record
+            .grants
+            .iter()
+            .flatten()
+            .filter(|entry| !entry.revoked)
+            .map(|entry| &entry.ticket)
+            .take(room + before - terms.grants.len());
+        terms.grants.extend(tickets.map(|ticket| {
+            (ticket.id.as_str().into(), (ticket.expires_at, ticket.requested_by.as_deref().map(Into::into)))
+        }));
         let after = terms.grants.len();
         self.grants = self.grants + after - before;
     }
@@ -159,27 +170,44 @@ impl Builder {
         ];
         sums.into_iter().for_each(|(sum, more)| *sum = sum.saturating_add(more));
         self.timeline.add(record.time, if record.is_denial() { count } else { 0 });
-        let peer = || record.host.clone().or_else(|| record.address.map(|address| compact_str::format_compact!("{address}"))).unwrap_or_default();
+        let peer = || {
+            record
+                .host
+                .clone()
+                .or_else(|| record.address.map(|address| compact_str::format_compact!("{address}")))
+                .unwrap_or_default()
+        };
         if let Some(reason) = record.reason.filter(|_| record.is_denial()) {
             // A flood of distinct names must not cost a piece of advice each.
-            self.denied.add((peer(), record.port, reason as u8), count, || None, |denial, is_notable| {
-                if denial.is_none() && is_notable {
-                    *denial = Denial::of(record);
-                }
-                denial.iter_mut().for_each(|denial| denial.time = record.time);
-            });
+            self.denied.add(
+                (peer(), record.port, reason as u8),
+                count,
+                || None,
+                |denial, is_notable| {
+                    if denial.is_none() && is_notable {
+                        *denial = Denial::of(record);
+                    }
+                    denial.iter_mut().for_each(|denial| denial.time = record.time);
+                },
+            );
             self.processes.add(record.process.clone().unwrap_or("(unknown)".into()), count, || (), |(), _| {});
         } else if record.verdict == Some(Verdict::Allow) && !peer().is_empty() {
             self.reached.add(peer(), count, Reached::default, |reached, _| {
                 reached.attempts = reached.attempts.saturating_add(if record.is_allowed_attempt() { count } else { 0 });
-                (reached.bytes_out, reached.bytes_in) = (reached.bytes_out.saturating_add(sent), reached.bytes_in.saturating_add(received));
+                (reached.bytes_out, reached.bytes_in) =
+                    (reached.bytes_out.saturating_add(sent), reached.bytes_in.saturating_add(received));
                 reached.rule = record.rule.clone().or(reached.rule.take());
             });
         }
         if let Some(terms) = self.terms(record) {
             terms.is_active = true;
             // A look-up alone does not use a grant.
-            if let Some(rule) = record.rule.as_ref().filter(|rule| record.verdict == Some(Verdict::Allow) && record.event != EventKind::Dns && !terms.used.contains(*rule) && terms.grants.contains_key(*rule)) {
+            if let Some(rule) = record.rule.as_ref().filter(|rule| {
+                record.verdict == Some(Verdict::Allow)
+                    && record.event != EventKind::Dns
+                    && !terms.used.contains(*rule)
+                    && terms.grants.contains_key(*rule)
+            }) {
                 terms.used.insert(rule.clone());
             }
         }
@@ -191,9 +219,20 @@ impl Builder {
         if self.denied.is_pruned() || self.processes.is_pruned() || self.reached.is_pruned() {
             report.warnings.push("there are too many distinct destinations to count each; the tables' counts are lower bounds, the totals are exact".into());
         }
-        report.denied_destinations = self.denied.finish().filter_map(|(_, count, denial)| Some(Denial { count, ..denial? })).take(ROWS).collect();
-        report.denied_processes = self.processes.finish().take(ROWS).map(|(name, count, ())| Count { name: name.into(), count }).collect();
-        report.allowed_destinations = self.reached.finish().take(ROWS).map(|(host, _, reached)| Reached { host: host.into(), ..reached }).collect();
+        report.denied_destinations = self
+            .denied
+            .finish()
+            .filter_map(|(_, count, denial)| Some(Denial { count, ..denial? }))
+            .take(ROWS)
+            .collect();
+        report.denied_processes =
+            self.processes.finish().take(ROWS).map(|(name, count, ())| Count { name: name.into(), count }).collect();
+        report.allowed_destinations = self
+            .reached
+            .finish()
+            .take(ROWS)
+            .map(|(host, _, reached)| Reached { host: host.into(), ..reached })
+            .collect();
         for (agent, terms) in self.agents.into_iter().filter(|(_, terms)| terms.is_active) {
             for (rule, (expires_at, requested_by)) in terms.grants {
                 let note = GrantNote { agent: agent.clone(), rule, expires_at, requested_by };
@@ -208,7 +247,9 @@ impl Builder {
             report.agents.push(agent.into());
         }
         // Those still to come first, the soonest leading; then those past, the latest leading.
-        report.expiring_grants.sort_by_key(|note| note.expires_at.instant().map(|end| (end <= now, end.duration_since(now).abs())));
+        report
+            .expiring_grants
+            .sort_by_key(|note| note.expires_at.instant().map(|end| (end <= now, end.duration_since(now).abs())));
         report.expiring_grants.truncate(ROWS);
         if report.lost > 0 {
             report.warnings.push(format!("{} went unrecorded", crate::text::plural(report.lost, "attempt")));

@@ -96,7 +96,10 @@ impl Timeline {
 
     /// The width in seconds, and every bucket of the period, empty ones too.
     pub fn finish(self) -> (i64, Vec<Bucket>) {
-        let bucket = |at| Bucket { start: Timestamp::from_second(at * self.width).unwrap_or_default(), denials: self.buckets.get(&at).copied().unwrap_or(0) };
+        let bucket = |at| Bucket {
+            start: Timestamp::from_second(at * self.width).unwrap_or_default(),
+            denials: self.buckets.get(&at).copied().unwrap_or(0),
+        };
         (self.width, self.span().into_iter().flat_map(|(first, last)| first..=last).map(bucket).collect())
     }
 }

@@ -1,0 +1,57 @@
+//! Headless Chromium, as a workload and as the reader of a report.
+
+use lab::{daemon::control, granting, servers::WWW, sh, write};
+use serde_json::json;
+
+const CHROMIUM: &str = "HOME=$(mktemp -d) chromium --headless --no-sandbox --disable-gpu --disable-background-networking --disable-component-update --no-first-run";
+
+/// Its hellos carry a post-quantum key share and a dummy ECH extension, in a random order.
+#[test]
+fn chromium_loads_a_granted_page_and_nothing_beside_it() {
+    lab::test(|lab| {
+        let _nginx = lab.nginx("");
+        write(
+            format!("{WWW}/page.html"),
+            "<script>document.write('hello ' + 'from the lab')</script><img src=\"https://neighbour.example.org/pixel\">",
+        );
+        // It has a store of roots of its own, without the lab's.
+        let page = lab
+            .sh(
+                &granting(&["api.example.com"]),
+                &format!("{CHROMIUM} --ignore-certificate-errors --dump-dom https://api.example.com/page.html"),
+            )
+            .ok();
+        assert!(page.contains("hello from the lab"), "{page}");
+        assert_eq!(lab.dns.asked(), ["api.example.com"]);
+        let log = lab.log();
+        log.find(json!({ "host": "neighbour.example.org", "verdict": "deny" }));
+        // It does look up its maker's hosts, and those denials are true.
+        let is_false = |record: &&serde_json::Value| record["event"] != "dns" || record["host"] == "api.example.com";
+        assert!(!log.matching(json!({ "verdict": "deny" })).iter().any(is_false), "{log}");
+    });
+}
+
+#[test]
+fn the_report_renders_and_runs_nothing() {
+    lab::test(|lab| {
+        let mut probe = lab.guard(
+            &(granting(&["api.example.com", "spare.example.com"])
+                + &lab::grant("old.example.com", "expires_at = 2020-01-01")),
+            &[],
+        );
+        probe.ask("https('api.example.com'), [(dig(f'n{at % 5}.example.org'), time.sleep(0.1)) for at in range(40)]");
+        probe.ask("open('/proc/self/comm', 'w').write('<img src=x>')\ndig('<script>alert(1)</script>'), attempt(lambda: tcp(PRIVATE))");
+        probe.finish();
+        write("report.html", control(&["report", "--html"]).ok());
+        let page = sh(format!("{CHROMIUM} --dump-dom report.html")).ok();
+        assert!(
+            page.contains("&lt;img src=x&gt;")
+                && page.contains("<svg")
+                && !page.contains("<img")
+                && !page.contains("<script"),
+            "{page}"
+        );
+        // For a person to look at.
+        sh(format!("mount -o remount,bind,rw /srv/tools; {CHROMIUM} --window-size=1100,1500 --screenshot=/srv/tools/report.png report.html")).ok();
+    });
+}
