@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 /// An address of either family, in network order. IPv4 is held as `::ffff:a.b.c.d`.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, Eq, PartialOrd, Ord, Pod, Zeroable)]
 pub struct Addr(pub [u32; 4]);
 
 const MAPPED: u32 = 0xffff_u32.to_be();

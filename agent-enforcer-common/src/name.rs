@@ -33,7 +33,7 @@ impl NameBuf {
 
 /// Stands for a name in the maps.
 #[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 pub struct NameId(pub u64);
 
 impl NameId {

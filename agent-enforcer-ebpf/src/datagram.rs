@@ -150,12 +150,12 @@ pub fn may_arrive(buffer: Buffer, config: &Config, socket: &mut Socket, packet: 
 /// Out of line, since 6.1 rounds each frame up and the stack is nearly full.
 #[inline(never)]
 fn has_talked(ctx: *mut c_void, peer: &Endpoint, inbound: bool) -> bool {
-    TALKS.get_ptr(&talk(ctx, peer, inbound)).is_some()
+    TALKS.get_ptr(talk(ctx, peer, inbound)).is_some()
 }
 
 #[inline(never)]
 fn note_talk(ctx: *mut c_void, peer: &Endpoint, inbound: bool) -> bool {
-    TALKS.insert(&talk(ctx, peer, inbound), &0, 0).is_ok()
+    TALKS.insert(talk(ctx, peer, inbound), 0, 0).is_ok()
 }
 
 #[inline(always)]

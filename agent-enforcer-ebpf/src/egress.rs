@@ -52,10 +52,10 @@ fn passes(buffer: Buffer) -> Option<bool> {
 pub fn record_flow(config: &Config, socket: &Socket, source: &Endpoint, asked: Endpoint) -> bool {
     let key = FlowKey { guard: config.guard, source: *source };
     let flow = Flow { who: socket.who, asked, seen: judge::boot_secs(&Kernel) };
-    if let Some(known) = FLOWS.get_ptr_mut(&key) {
+    if let Some(known) = FLOWS.get_ptr_mut(key) {
         // SAFETY: the value lives until the program ends. Writing in place takes no lock.
         unsafe { known.write(flow) };
         return true;
     }
-    FLOWS.insert(&key, &flow, 0).is_ok()
+    FLOWS.insert(key, flow, 0).is_ok()
 }

@@ -62,7 +62,7 @@ fn may_reach(sk: Option<*const c_void>) -> i32 {
     }
     // SAFETY: the verifier tracks `sk` as a socket.
     let cookie = unsafe { bpf_get_socket_cookie(sk.cast_mut()) };
-    if SHARED.get_ptr(&SharedSocket { cookie, guard: config.guard, pad: 0 }).is_some() {
+    if SHARED.get_ptr(SharedSocket { cookie, guard: config.guard, pad: 0 }).is_some() {
         return PASS;
     }
     report_call(config, &Endpoint::new(Addr::default(), 0, protocol::UNIX), cookie, Reason::ProtocolBlocked);

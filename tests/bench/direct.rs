@@ -35,7 +35,7 @@ pub fn web(lab: &Lab) {
     let _haproxy = haproxy(&format!(
         "mode tcp\nbind 127.0.0.1:9443\ntcp-request inspect-delay 5s\ntcp-request content accept if {{ req.ssl_sni -i proxy.example.com }}\ntcp-request content reject if {{ req.ssl_hello_type 1 }}\nserver origin {API}:443"
     ));
-    daemon::contract("direct", &granting(&["api.example.com"]));
+    daemon::contract("direct", &granting(&["www.example.com"]));
     let _daemon = Daemon::start(&[]);
     let (bare, guarded) = (Place::unguarded(), Place::guarded("direct"));
     for (name, path, options) in LOADS {
@@ -45,8 +45,8 @@ pub fn web(lab: &Lab) {
             "/s",
             15,
             &[
-                ("unguarded", &|| rate(&bare, "api.example.com")),
-                ("guarded", &|| rate(&guarded, "api.example.com")),
+                ("unguarded", &|| rate(&bare, "www.example.com")),
+                ("guarded", &|| rate(&guarded, "www.example.com")),
                 ("HAProxy checking SNI", &|| rate(&bare, "proxy.example.com:9443")),
             ],
         );

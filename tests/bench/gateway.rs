@@ -14,12 +14,12 @@ use crate::{
 const SQUID_CLIENT: &str = "4000";
 
 fn contract() -> String {
-    grant("api.example.com", "methods = [\"GET\"]")
+    grant("www.example.com", "methods = [\"GET\"]")
 }
 
 pub fn events(lab: &Lab) {
-    let code = "s = tls('api.example.com')
-s.sendall(b'GET /?events=100&gap=3 HTTP/1.1\\r\\nHost: api.example.com\\r\\n\\r\\n')
+    let code = "s = tls('www.example.com')
+s.sendall(b'GET /?events=100&gap=3 HTTP/1.1\\r\\nHost: www.example.com\\r\\n\\r\\n')
 lines = (line for line in s.makefile('rb') if line.startswith(b'data:'))
 sorted(-(int(next(lines)[6:]) - time.time_ns()) for _ in range(100))[50] / 1000";
     let delay = |mut probe: Probe| probe.ask(code).as_f64().unwrap();
@@ -35,7 +35,7 @@ pub fn web(lab: &Lab) {
     let _nginx = nginx(lab);
     let _haproxy = haproxy(&format!(
         "mode http\nbind 127.0.0.1:9443 ssl crt {DIR}/server.pem\nhttp-request deny unless METH_GET\nhttp-reuse always
-server origin {API}:443 ssl sni str(api.example.com) verify required ca-file /etc/ssl/certs/ca-certificates.crt"
+server origin {API}:443 ssl sni str(www.example.com) verify required ca-file /etc/ssl/certs/ca-certificates.crt"
     ));
     let _squid = squid();
     daemon::contract("inspected", &contract());
@@ -46,6 +46,23 @@ server origin {API}:443 ssl sni str(api.example.com) verify required ca-file /et
         command.args(["--reuid", SQUID_CLIENT]);
         command
     };
+    // Each contender really reads the requests.
+    for (mut prefix, host) in [
+        (bare.command(&[]), "proxy.example.com:9443"),
+        (guarded.command(&[]), "www.example.com"),
+        (as_squid_client(), "www.example.com"),
+    ] {
+        let status = lab::ran(prefix.args([
+            "curl",
+            "-sk",
+            "-XPOST",
+            "-o/dev/null",
+            "-w%{http_code}",
+            &format!("https://{host}/"),
+        ]))
+        .stdout;
+        assert_eq!(status, "403", "{prefix:?} {}", sh("nft list ruleset; cat squid.log").stdout);
+    }
     for (name, path, options) in LOADS {
         compare(
             &format!("Inspected: {name}"),
@@ -53,8 +70,8 @@ server origin {API}:443 ssl sni str(api.example.com) verify required ca-file /et
             7,
             &[
                 ("HAProxy", &|| wrk(bare.command(&[]), "proxy.example.com:9443", path, options)),
-                ("gateway", &|| wrk(guarded.command(&[]), "api.example.com", path, options)),
-                ("Squid", &|| wrk(as_squid_client(), "api.example.com", path, options)),
+                ("gateway", &|| wrk(guarded.command(&[]), "www.example.com", path, options)),
+                ("Squid", &|| wrk(as_squid_client(), "www.example.com", path, options)),
             ],
         );
     }
@@ -66,7 +83,7 @@ server origin {API}:443 ssl sni str(api.example.com) verify required ca-file /et
         "-fsk",
         "--http1.1",
         "-o/dev/null",
-        "https://api.example.com/huge",
+        "https://www.example.com/huge",
     ]));
     while download.0.try_wait().unwrap().map(|status| assert!(status.success())).is_none() {
         most = most.max(resident());

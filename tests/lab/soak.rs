@@ -29,7 +29,8 @@ fn memory_descriptors_maps_and_cgroups_return_to_their_start() {
             control(&["reload"]).ok();
             probes.into_iter().for_each(|probe| drop(probe.finish().ok()));
             std::fs::remove_dir("/sys/fs/cgroup/soak").unwrap();
-            (lab.origin.requests(), lab.dns.asked());
+            lab.origin.requests();
+            lab.dns.asked();
         };
         let holdings = || {
             let script = format!(
@@ -53,7 +54,7 @@ for map in RANGES PORTS PINS SHARED; do bpftool -j map dump pinned $(find /sys/f
             std::thread::sleep((length / 2000).min(Duration::from_millis(500)) * slowness());
         }
         eventually(&format!("a return to {start:?}"), || {
-            Some(holdings()).inspect(|now| eprintln!("{now:?}")).filter(is_back)
+            Some(holdings()).filter(|now| is_back(now) || (eprintln!("now {now:?}"), false).1)
         });
         println!(
             "measured: {} guards in {length:?}; memory {warm} kB after the first two, {} kB at the end",

@@ -15,7 +15,7 @@ pub use self::{
     journal::{Journal, Observer},
     reader::{Chunk, Lines, LogSet, ReadError},
     record::{Alert, Digest, Direction, GrantEntry, Phase, Record, Totals, VERSION},
-    writer::{Log, Rotation},
+    writer::{Copier, Log, Rotation},
 };
 
 pub const DEFAULT_LOG: &str = "/var/log/agent-enforcer/audit.jsonl";

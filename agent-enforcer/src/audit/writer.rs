@@ -27,7 +27,7 @@ impl Rotation {
     pub const DEFAULT: Self = Self { size: 256 << 20, keep: None };
 }
 
-type Copier = Box<dyn Fn(&[u8]) + Send + Sync>;
+pub type Copier = Box<dyn Fn(&[u8]) + Send + Sync>;
 
 pub struct Log {
     path: PathBuf,

@@ -147,31 +147,53 @@ pub fn batch(Batch { file, options }: Batch) -> Outcome {
     let failed = || format!("cannot read {}", file.display());
     let source: Box<dyn Read> =
         if file.as_os_str() == "-" { Box::new(io::stdin()) } else { Box::new(File::open(&file).with_context(failed)?) };
-    let mut input = BufReader::with_capacity(256 << 10, source);
+    let mut input = BufReader::with_capacity(1 << 20, source);
     let question =
         Question { method: &options.method, headers: None, body: Body::Whole(&[]), via_fetch: options.via_fetch };
-    let (mut line, mut out, mut is_all_allowed) = (Vec::new(), Vec::new(), true);
-    while (&mut input).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).with_context(failed)? > 0 {
-        if line.len() as u64 == MAX_LINE_BYTES && !line.ends_with(b"\n") {
-            input.skip_until(b'\n').with_context(failed)?;
-        }
-        let text = String::from_utf8_lossy(&line);
-        let url = text.trim_start_matches('\u{feff}').trim();
-        // The URL parser drops line breaks, and would read a list that has only carriage returns as one URL.
-        for url in url.split('\r').map(str::trim).filter(|url| !url.is_empty() && !url.starts_with('#')) {
-            let verdict = judge(&contract, world, url, &question);
+    let judge_all = |urls: &[&str]| {
+        let (mut out, mut is_all_allowed) = (Vec::with_capacity(256 * urls.len()), true);
+        for verdict in urls.iter().map(|url| judge(&contract, world, url, &question)) {
             is_all_allowed &= verdict.allowed;
             output::push_json(&mut out, &verdict, options.pretty)?;
         }
-        line.clear();
-        // A program that feeds us one URL at a time is waiting for its answer.
-        if out.len() >= 128 << 10 || input.buffer().is_empty() {
-            output::bytes(&out)?;
-            out.clear();
-        }
+        anyhow::Ok((out, is_all_allowed))
+    };
+    let (cores, mut is_all_allowed) = (std::thread::available_parallelism().map_or(1, usize::from), true);
+    while let Some(lines) = next_lines(&mut input).with_context(failed)? {
+        let text = String::from_utf8_lossy(&lines);
+        // The URL parser drops line breaks, and would read a list that has only carriage returns as one URL.
+        let urls = text.split(['\n', '\r']).map(|line| line.trim_start_matches('\u{feff}').trim());
+        let urls: Vec<_> = urls.filter(|url| !url.is_empty() && !url.starts_with('#')).collect();
+        std::thread::scope(|scope| {
+            let mut parts = urls.chunks(urls.len().div_ceil(cores).max(1000));
+            let own = parts.next().unwrap_or_default();
+            let helpers: Vec<_> = parts.map(|part| scope.spawn(|| judge_all(part))).collect();
+            let joined = helpers
+                .into_iter()
+                .map(|helper| helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            std::iter::once(judge_all(own)).chain(joined).try_for_each(|judged| {
+                let (out, is_allowed) = judged?;
+                is_all_allowed &= is_allowed;
+                output::bytes(&out)
+            })
+        })?;
     }
     std::mem::forget(contract);
-    output::bytes(&out).map(|()| is_all_allowed)
+    Ok(is_all_allowed)
+}
+
+/// The whole lines that have arrived, or else the next one: a program that feeds us one URL at a time awaits its answer.
+fn next_lines(input: &mut impl BufRead) -> io::Result<Option<Vec<u8>>> {
+    let arrived = input.fill_buf()?;
+    let mut lines = arrived[..memchr::memrchr(b'\n', arrived).map_or(0, |last| last + 1)].to_vec();
+    input.consume(lines.len());
+    if lines.is_empty()
+        && input.take(MAX_LINE_BYTES).read_until(b'\n', &mut lines)? as u64 == MAX_LINE_BYTES
+        && !lines.ends_with(b"\n")
+    {
+        input.skip_until(b'\n')?;
+    }
+    Ok(Some(lines).filter(|lines| !lines.is_empty()))
 }
 
 pub fn validate(Validate { policy, strict, at, pretty }: Validate) -> Outcome {

@@ -99,6 +99,7 @@ pub fn main(args: Args) -> Outcome {
         tracing::error!("cannot watch for cgroups: {error}");
         std::process::exit(1);
     });
+    crate::sys::process::release_memory();
     tracing::info!("ready, with {}", crate::text::plural(engine.guards().len() as u64, "guard"));
     notify(&[NotifyState::Ready]);
 

@@ -169,7 +169,8 @@ impl Service {
                 .change(&self.engine, None, state.amendments(guard), why)
                 .map_err(|error| format!("run {}: {error}", guard.run_id()))
         });
-        let applied = changes.fold(Ok(()), |all, one| all.and(one.map(drop)));
+        // Every guard is tried, whatever became of the one before.
+        let applied = changes.collect::<Vec<_>>().into_iter().try_for_each(|changed| changed.map(drop));
         self.engine.flush();
         applied
     }

@@ -6,6 +6,8 @@ use std::{
     sync::mpsc::sync_channel,
 };
 
+use crate::audit::Copier;
+
 const JOURNAL_SOCKET: &str = "/run/systemd/journal/socket";
 
 /// Batches that may wait, of about 1 MB at most.
@@ -17,7 +19,7 @@ pub enum Destination {
     Stdout,
 }
 
-pub fn copier(destination: Destination) -> io::Result<Box<dyn Fn(&[u8]) + Send + Sync>> {
+pub fn copier(destination: Destination) -> io::Result<Copier> {
     let (sender, receiver) = sync_channel::<Vec<u8>>(BACKLOG);
     let journal = UnixDatagram::unbound()?;
     rustix::net::sockopt::set_socket_send_buffer_size_force(&journal, 4 << 20)?;

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use rustix::net::SocketType;
 use rustls::{ClientConfig, RootCertStore, pki_types::ServerName};
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncRead, AsyncWrite, BufReader},
     net::{TcpSocket, TcpStream},
 };
 
@@ -34,6 +34,9 @@ const CONNECT_TIME: Duration = Duration::from_secs(15);
 
 /// How long one address has before the next is tried too.
 const PATIENCE: Duration = Duration::from_millis(250);
+
+/// rustls by itself reads 4 kB at a time, which makes a download mostly system calls.
+const READ_BYTES: usize = 128 << 10;
 
 const IDLE_TIME: Duration = Duration::from_secs(30);
 
@@ -60,8 +63,10 @@ pub(super) struct Route<'a> {
     pub asked: Option<IpAddr>,
 }
 
+type Links = HashMap<(Target, Dialect), Vec<Link>>;
+
 #[derive(Default)]
-pub(super) struct Pool(Mutex<(HashMap<(Target, Dialect), Vec<Link>>, usize)>);
+pub(super) struct Pool(Mutex<(Links, usize)>);
 
 struct Link {
     sender: Sender,
@@ -191,7 +196,7 @@ impl Gateway {
                 let connector =
                     tokio_rustls::TlsConnector::from(CLIENTS[usize::from(*dialect == Dialect::Http1)].clone());
                 let stream = connector
-                    .connect(name, stream)
+                    .connect(name, BufReader::with_capacity(READ_BYTES, stream))
                     .await
                     .map_err(|error| Failure::transport("TLS to the origin failed", &error))?;
                 let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
@@ -287,7 +292,7 @@ static CLIENTS: LazyLock<[Arc<ClientConfig>; 2]> = LazyLock::new(|| {
     [&["h2", "http/1.1"][..], &["http/1.1"]].map(|protocols| {
         let builder = ClientConfig::builder_with_provider(super::CRYPTO.clone()).with_safe_default_protocol_versions();
         let mut config = builder
-            .expect("ring has suites for both versions")
+            .expect("the provider has suites for both versions")
             .with_root_certificates(roots.clone())
             .with_no_client_auth();
         config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().into()).collect();

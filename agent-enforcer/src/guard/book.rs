@@ -1,8 +1,10 @@
 //! Which names resolved to which addresses, and the trie entries that follow from that.
 //! It opens no map and reads no clock.
 
+use std::collections::BTreeMap;
+
 use agent_enforcer_common::{Addr, Lane, NameBuf, NameId, NameKey, PinKey, Slot, protocol};
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 use smallvec::SmallVec;
 
 use crate::contract::{
@@ -44,8 +46,9 @@ pub struct Changes {
 
 pub struct Book {
     key: NameKey,
-    names: HashMap<NameId, Named>,
-    addresses: HashMap<Addr, Tenants>,
+    /// Trees, since a hash table may stand half empty and a host may hold a million pins.
+    names: BTreeMap<NameId, Named>,
+    addresses: BTreeMap<Addr, Tenants>,
     count: usize,
     /// When a pin lapses whose lane an address's entry owes to it alone.
     review_at: u32,
@@ -62,7 +65,7 @@ struct Named {
 struct Tenants {
     latest: NameId,
     /// The sum over all names, kept only once there are several.
-    shared: Option<Box<Vec<Span>>>,
+    shared: Option<Box<[Span]>>,
 }
 
 pub fn until(boot_secs: u32, ttl: u32) -> u32 {
@@ -71,10 +74,10 @@ pub fn until(boot_secs: u32, ttl: u32) -> u32 {
 
 impl Book {
     pub fn new(key: NameKey) -> Self {
-        Self { key, names: HashMap::default(), addresses: HashMap::default(), count: 0, review_at: PERMANENT }
+        Self { key, names: BTreeMap::default(), addresses: BTreeMap::default(), count: 0, review_at: PERMANENT }
     }
 
-    pub fn len(&self) -> usize {
+    pub fn count(&self) -> usize {
         self.count
     }
 
@@ -121,7 +124,7 @@ impl Book {
 
     /// Every entry of a new generation.
     pub fn rebuild(&mut self, terms: &mut Terms<'_>) -> Vec<(PinKey, Slot)> {
-        (self.addresses, self.review_at) = (HashMap::default(), PERMANENT);
+        (self.addresses, self.review_at) = (BTreeMap::default(), PERMANENT);
         let mut pins: Vec<_> = self
             .names
             .iter()
@@ -205,7 +208,6 @@ impl Book {
             named.pins.retain(|(addr, until)| !is_stale(*until, boot_secs, pressed) || in_use.contains(addr));
         }
         self.names.retain(|_, named| !named.pins.is_empty());
-        self.names.shrink_to_fit();
         self.count = self.pins().count();
     }
 
@@ -219,7 +221,7 @@ impl Book {
         let spans = self.spans(id, addr, terms);
         changes.write.extend(name_entries(id, addr, &spans, terms));
         let before = self.join(id, addr, &spans, terms);
-        let after = self.addresses[&addr].shared.as_deref().map_or(&spans[..], Vec::as_slice);
+        let after = self.addresses[&addr].shared.as_deref().unwrap_or(&spans);
         let entries = |spans| compile::pin_entries(terms.generation, addr, NameId::NONE, spans);
         let old: SmallVec<[_; 4]> = entries(&before).collect();
         let new: SmallVec<[_; 4]> = entries(after).collect();
@@ -246,8 +248,7 @@ impl Book {
             }
         }
         let now = Now { unix_ns: terms.world.now.as_nanosecond() as u64, boot_secs: terms.boot_secs };
-        self.addresses
-            .insert(addr, Tenants { latest: id, shared: Some(Box::new(compile::merge(&before, spans, now))) });
+        self.addresses.insert(addr, Tenants { latest: id, shared: Some(compile::merge(&before, spans, now).into()) });
         before
     }
 

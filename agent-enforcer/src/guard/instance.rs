@@ -142,7 +142,7 @@ impl Guard {
     /// Pins held, the most that may be, and other entries in the tries.
     pub fn map_use(&self) -> (usize, usize, usize) {
         let state = self.rules.state.lock();
-        (state.book.len(), self.rules.max_pins, state.entries())
+        (state.book.count(), self.rules.max_pins, state.entries())
     }
 
     pub fn next_expiry(&self) -> Option<Timestamp> {

@@ -57,7 +57,9 @@ impl GuardMeters {
     pub fn set_limits(&self, contract: &Contract, config: Config) {
         account::set_limits(self.counters(), &contract.budget);
         for grant in &contract.grants {
-            grant.max_bytes_out.and_then(|limit| Some(self.own(grant)?.limit.set(limit)));
+            if let Some((limit, meter)) = grant.max_bytes_out.zip(self.own(grant)) {
+                meter.limit.set(limit);
+            }
         }
         *self.config.write() = config;
     }

@@ -241,7 +241,7 @@ impl Steward for Rules {
         }
         let id = state.book.id(name);
         let addrs: HashSet<_> = addresses.iter().map(|&address| Addr::from(address).judged()).collect();
-        if state.book.len() + addrs.iter().filter(|&&addr| state.book.until_of(id, addr).is_none()).count()
+        if state.book.count() + addrs.iter().filter(|&&addr| state.book.until_of(id, addr).is_none()).count()
             > self.max_pins
         {
             state.pressed = true;

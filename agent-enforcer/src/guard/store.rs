@@ -141,7 +141,7 @@ impl PinFile {
     pub fn append<'a>(&mut self, pins: impl ExactSizeIterator<Item = Pin<'a>>, book: &Book) {
         let Some(path) = self.path.as_ref().filter(|_| pins.len() > 0) else { return };
         self.lines += pins.len();
-        if self.lines > 2 * book.len() + 1000 {
+        if self.lines > 2 * book.count() + 1000 {
             return self.rewrite(book.pins());
         }
         let file =

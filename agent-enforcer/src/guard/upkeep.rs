@@ -47,8 +47,10 @@ impl Bell {
     }
 }
 
+type Round = Box<dyn FnMut(&Arc<Engine>) + Send>;
+
 pub(super) fn start(engine: &Arc<Engine>) -> io::Result<()> {
-    let spawn = |name: &str, mut round: Box<dyn FnMut(&Arc<Engine>) + Send>| {
+    let spawn = |name: &str, mut round: Round| {
         let engine = engine.clone();
         let work = move || loop {
             round(&engine);
@@ -204,7 +206,7 @@ impl Engine {
                 (
                     state.book.take_due(boot_secs),
                     state.pressed,
-                    stale > 0 && (state.pressed || stale * 4 >= state.book.len()),
+                    stale > 0 && (state.pressed || stale * 4 >= state.book.count()),
                 )
             };
             for name in due {

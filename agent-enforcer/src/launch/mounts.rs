@@ -183,7 +183,7 @@ fn private_run(plan: &Plan, cwd: &Path) -> io::Result<()> {
     }
     chown(&own, Some(plan.user.uid), Some(plan.user.gid))?;
     fs::write(Path::new(STAGE).join("file"), "")?;
-    fs::set_permissions(Path::new(STAGE).join("file"), fs::Permissions::from_mode(0))?;
+    fs::set_permissions(Path::new(STAGE).join("file"), fs::Permissions::from_mode(0o0))?;
     // Read-only from the start, so that every cover made from it is.
     for blank in ["dir", "file"].map(|name| Path::new(STAGE).join(name)) {
         mount_bind(&blank, &blank)?;

@@ -11,7 +11,7 @@ use indexmap::IndexMap;
 use super::Key;
 
 /// Per guard; a small answer takes about 150 bytes. A miss costs only a query upstream.
-const MAX_BYTES: usize = 256 << 10;
+const MAX_BYTES: usize = 48 << 10;
 const ENTRY_BYTES: usize = 100;
 
 #[derive(Default)]

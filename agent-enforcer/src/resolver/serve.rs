@@ -33,9 +33,11 @@ const TCP_IDLE: Duration = Duration::from_secs(30);
 /// Longer than any query with its padding and cookie.
 const QUERY_BYTES: usize = 1024;
 
+type Queries = [[u8; QUERY_BYTES]; BATCH];
+
 thread_local! {
     /// Shared by all listeners, so that an idle guard holds no buffer.
-    static SCRATCH: RefCell<(Box<[[u8; QUERY_BYTES]; BATCH]>, Vec<u8>)> = RefCell::new((Box::new([[0; QUERY_BYTES]; BATCH]), Vec::new()));
+    static SCRATCH: RefCell<(Box<Queries>, Vec<u8>)> = RefCell::new((Box::new([[0; QUERY_BYTES]; BATCH]), Vec::new()));
 }
 
 /// Serves until cancelled. `sender` names the process behind a source address, if the kernel steered it here.

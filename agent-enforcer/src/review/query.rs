@@ -260,7 +260,7 @@ pub fn run(
         if out.is_empty() { ControlFlow::Continue(()) } else { print(&out) }
     };
     let mut flow = ControlFlow::Continue(());
-    scan::chunks(&mut set, follow, progress, &search, |found| (flow = take(found), flow).1)?;
+    scan::chunks(&mut set, follow, progress, search, |found| (flow = take(found), flow).1)?;
     while follow && flow.is_continue() {
         match set.next_chunk(true)? {
             Some(chunk) => flow = take(search(chunk)),

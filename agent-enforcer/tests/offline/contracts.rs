@@ -166,6 +166,7 @@ fn the_examples_and_a_new_contract_are_valid_and_fit_the_schema() {
         .chain([folder.path("contract.toml")])
         .collect();
     assert!(contracts.len() >= 5);
+    let date = regex::Regex::new(r"= (\d{4}-\S+)").unwrap();
     for path in contracts {
         assert_eq!(
             folder.run(&format!("validate-policy --policy {}", path.display())).json()["valid"],
@@ -174,10 +175,7 @@ fn the_examples_and_a_new_contract_are_valid_and_fit_the_schema() {
         );
         if path.extension().unwrap() == "toml" {
             // Editors show a TOML date to the schema as a string.
-            let text = regex::Regex::new(r"= (\d{4}-\S+)")
-                .unwrap()
-                .replace_all(&std::fs::read_to_string(&path).unwrap(), "= \"$1\"")
-                .into_owned();
+            let text = date.replace_all(&std::fs::read_to_string(&path).unwrap(), "= \"$1\"").into_owned();
             validator.validate(&toml::from_str(&text).unwrap()).unwrap();
         }
     }

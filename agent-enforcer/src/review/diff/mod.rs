@@ -132,7 +132,7 @@ fn gains_on(
                     };
                     // Neighbouring ports with the same change make one line.
                     match found.iter_mut().rev().take(8).find(|(to, known, same)| {
-                        (to.scheme, &**known, &*same) == (scheme, path, &change)
+                        (to.scheme, &**known, same) == (scheme, path, &change)
                             && u32::from(to.ports.last) + 1 == u32::from(ports.first)
                     }) {
                         Some((to, ..)) => to.ports.last = ports.last,

@@ -57,8 +57,11 @@ pub fn run(
     progress: Progress<'_>,
 ) -> Result<Learned, ReadError> {
     let mut seen = Observations::default();
-    let damage =
-        scan::records(path, progress, |record| filter.matches(record).then(|| seen.add(record)).unwrap_or(()))?;
+    let damage = scan::records(path, progress, |record| {
+        if filter.matches(record) {
+            seen.add(record)
+        }
+    })?;
     let (agents, mut listen, mut left_out, needs) = seen.finish();
     left_out.extend(damage.warning());
     let mut proposals: BTreeMap<Destination, Need> = BTreeMap::new();
