@@ -50,7 +50,7 @@ pub fn run(filters: &[String]) -> Result<()> {
         .collect();
     // Without this, a test that always fails would seem to catch everything.
     xtask(&copy, &["lab"]).args(chosen.iter().map(|mutant| mutant.test)).text()?;
-    let mut survivors = Vec::new();
+    let mut survivors: Vec<&str> = Vec::new();
     for Mutant { name, file, from, to, test } in chosen {
         let (path, object) = (copy.join(file), crate::ebpf::OBJECT);
         let source = fs::read_to_string(&path)?;
@@ -62,7 +62,7 @@ pub fn run(filters: &[String]) -> Result<()> {
         let report = String::from_utf8_lossy(&output.stdout);
         ensure!(report.contains("test result:"), "{name} does not build:\n{}", String::from_utf8_lossy(&output.stderr));
         println!("{name}: {}", if output.status.success() { "SURVIVED" } else { "caught" });
-        survivors.extend(output.status.success().then_some(name));
+        survivors.extend(output.status.success().then_some(*name));
         fs::write(&path, source)?;
         fs::copy(root().join(object), copy.join(object))?;
     }
