@@ -46,7 +46,7 @@ fn the_report_renders_and_runs_nothing() {
         let page = sh(format!("{CHROMIUM} --dump-dom report.html")).ok();
         assert!(
             page.contains("&lt;img src=x&gt;")
-                && page.contains("<svg")
+                && page.contains("height:100.0%")
                 && !page.contains("<img")
                 && !page.contains("<script"),
             "{page}"

@@ -69,7 +69,7 @@ fn podman() {
         assert_guarded(
             lab,
             &format!(
-                "{podman} run --pull never --cgroups no-conmon --ulimit host --annotation agent-enforcer.agent=agent --network ns:/run/netns/container"
+                "{podman} run --pull never --pids-limit 0 --cgroups no-conmon --ulimit nofile=1024 --ulimit nproc=1024 --annotation agent-enforcer.agent=agent --network ns:/run/netns/container"
             ),
         );
     });

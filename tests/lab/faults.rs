@@ -158,8 +158,12 @@ fn a_full_disk_stops_no_enforcement_and_the_loss_is_recorded_later() {
         let (mut probe, brief) = (attached("agent", "steady"), attached("agent", "brief"));
         status();
         sh("cat /dev/zero > small/filler");
-        assert_eq!(probe.ask("flood([f'151.101.0.{last}' for last in range(200)], 80)"), 200);
-        control(&["status"]).fails(1, "No space left");
+        // The file's last block may still have room for a few short records.
+        let mut tried = 0;
+        eventually("`status` to tell of the disk", || {
+            tried += probe.ask("flood([f'151.101.0.{last}' for last in range(200)], 80)").as_u64().unwrap();
+            Some(control(&["status"])).filter(|ran| ran.status == 1 && ran.stderr.contains("No space left"))
+        });
         lab.wire.assert_silent();
         probe.expect(&[("tcp('api.example.com')", "ok")]);
         brief.finish();
@@ -171,11 +175,11 @@ fn a_full_disk_stops_no_enforcement_and_the_loss_is_recorded_later() {
         let is_whole = |log: &Log| {
             ["deny", "allow"].map(|verdict| log.attempts(json!({ "verdict": verdict }))).iter().sum::<u64>()
                 + log.attempts(json!({ "event": "lost" }))
-                == 203
+                == tried + 3
         };
         let log =
             eventually("every attempt to be accounted for", || Some(Log::read("small/audit.jsonl")).filter(is_whole));
-        assert!(log.attempts(json!({ "event": "lost" })) >= 190);
+        assert!(log.attempts(json!({ "event": "lost" })) >= tried - 15);
         log.find(json!({ "run_id": "brief", "phase": "end" }));
         control(&["verify", "--log", "small/audit.jsonl"]).ok();
     });
