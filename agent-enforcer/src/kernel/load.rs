@@ -3,7 +3,7 @@
 use std::{
     os::fd::{AsFd, OwnedFd},
     path::Path,
-    sync::{LazyLock, Mutex},
+    sync::Mutex,
 };
 
 use aya::{
@@ -60,8 +60,14 @@ impl Capacity {
 impl Kernel {
     /// With `pin_dir`, the maps outlive this process, and those already there are taken over.
     pub fn load(capacity: Capacity, pin_dir: Option<&Path>) -> Result<(Self, Ring)> {
-        let mut ebpf = create_maps(capacity, pin_dir)?;
-        let programs = load_programs(&mut ebpf)?;
+        let (ebpf, btf) = std::thread::scope(|scope| {
+            let ebpf = scope.spawn(|| create_maps(capacity, pin_dir));
+            // On this thread, whose heap the C library can give back afterwards.
+            let btf = hooks::has_lsm().then(|| Btf::from_sys_fs().ok()).flatten();
+            (ebpf.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), btf)
+        });
+        let mut ebpf = ebpf?;
+        let programs = load_programs(&mut ebpf, btf.as_ref())?;
         let mut take = |name| take_map(&mut ebpf, name);
         let layout = "use the maps; if another version left them, stop its guards and remove its pins";
         let kernel = Self {
@@ -104,26 +110,20 @@ fn create_maps(capacity: Capacity, pin_dir: Option<&Path>) -> Result<Ebpf> {
         .doing("create the eBPF maps, which takes root and Linux 6.1 or later (`agent-enforcer doctor` says more)")
 }
 
-/// Only LSM programs need them.
-type KernelTypes = LazyLock<Option<Btf>>;
-
 /// The verifier takes most of the start-up time, so programs load side by side, the largest first.
-fn load_programs(ebpf: &mut Ebpf) -> Result<Vec<Program>> {
+fn load_programs(ebpf: &mut Ebpf, btf: Option<&Btf>) -> Result<Vec<Program>> {
     let mut work: Vec<_> = ebpf
         .programs_mut()
         .filter_map(|(name, program)| Some((HOOKS.iter().position(|hook| hook.name == name)?, program)))
         .collect();
     work.sort_by_key(|(at, _)| *at);
     let work = Mutex::new(work);
-    let btf: KernelTypes = LazyLock::new(|| hooks::has_lsm().then(|| Btf::from_sys_fs().ok()).flatten());
     let load_some = || {
         let next = || work.lock().ok()?.pop();
-        std::iter::from_fn(next).map(|(at, program)| (at, load(&HOOKS[at], program, &btf))).collect::<Vec<_>>()
+        std::iter::from_fn(next).map(|(at, program)| (at, load(&HOOKS[at], program, btf))).collect::<Vec<_>>()
     };
     let mut loaded = std::thread::scope(|scope| {
         let helper = scope.spawn(load_some);
-        // On this thread, whose heap the C library can give back afterwards.
-        LazyLock::force(&btf);
         let mut loaded = load_some();
         loaded.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
         loaded
@@ -140,8 +140,8 @@ fn load_programs(ebpf: &mut Ebpf) -> Result<Vec<Program>> {
 }
 
 /// `None` for an LSM program on a kernel that does not take them.
-fn load(hook: &Hook, program: &mut AnyProgram, btf: &KernelTypes) -> Result<Option<OwnedFd>> {
-    let loaded = match (&mut *program, hook.lsm.and_then(|name| Some((name, btf.as_ref()?)))) {
+fn load(hook: &Hook, program: &mut AnyProgram, btf: Option<&Btf>) -> Result<Option<OwnedFd>> {
+    let loaded = match (&mut *program, hook.lsm.zip(btf)) {
         (AnyProgram::CgroupSkb(program), _) => program.load(),
         (AnyProgram::CgroupSockAddr(program), _) => program.load(),
         (AnyProgram::CgroupSock(program), _) => program.load(),
