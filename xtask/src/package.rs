@@ -38,7 +38,11 @@ pub fn release() -> Result<PathBuf> {
     };
     fs::create_dir_all(&out)?;
     build().args(["--", "-Ctarget-feature=+crt-static"]).run()?;
-    fs::copy(target().join("release/agent-enforcer"), out.join(format!("agent-enforcer-{host}-static")))?;
+    Command::new("strip")
+        .arg(target().join("release/agent-enforcer"))
+        .arg("-o")
+        .arg(out.join(format!("agent-enforcer-{host}-static")))
+        .run()?;
     build().run()?;
     deb(&target().join("release/agent-enforcer"), &out)
 }

@@ -112,7 +112,7 @@ impl Destination {
         }
         let hosts = HostPattern::parse(host)?;
         let digits = path.trim_start_matches('/').split(':').next().unwrap_or_default();
-        if matches!(hosts[..], [HostPattern::Range(_)]) && digits.parse::<u8>().is_ok() {
+        if matches!(hosts[..], [HostPattern::Range(_)]) && digits.parse::<u8>().is_ok() && !path.ends_with('/') {
             return Err(format!(
                 "{text:?} reads as a path, not a range; write a range as \"tcp://{host}/{digits}:PORT\""
             ));

@@ -67,6 +67,14 @@ fn no_spelling_of_a_private_host_passes_a_wildcard() {
 }
 
 #[test]
+fn a_final_slash_tells_a_path_from_a_range() {
+    assert_verdicts("c.toml", &granting(&["http://10.20.0.5/16:1/"]), &[("http://10.20.0.5/16:1/item", "allow")]);
+    Folder::with(&[("c.toml", &granting(&["10.20.0.0/16:1"]))])
+        .run("validate-policy --policy c.toml")
+        .fails(1, "range");
+}
+
+#[test]
 fn agentguard_policies_keep_their_verdicts() {
     let policy = |network: Value| json!({ "network": network }).to_string();
     assert_verdicts(
