@@ -89,16 +89,12 @@ pub fn main(args: Args) -> Outcome {
         .context("cannot listen on the control socket")?;
     runtime.spawn(serve_metrics(scraped, monitor.clone(), service.clone()));
     std::thread::spawn(move || monitor.recall(&args.log));
-    let watched = service.clone();
-    std::thread::spawn(move || {
-        let Err(error) = watched.watch(|service| {
-            if service.engine.health().0 < STALL {
-                notify(&[NotifyState::Watchdog])
-            }
-        });
-        tracing::error!("cannot watch for cgroups: {error}");
-        std::process::exit(1);
-    });
+    let alive = |service: &Service| {
+        if service.engine.health().0 < STALL {
+            notify(&[NotifyState::Watchdog])
+        }
+    };
+    service.clone().watch(alive).context("cannot watch for cgroups")?;
     crate::sys::process::release_memory();
     tracing::info!("ready, with {}", crate::text::plural(engine.guards().len() as u64, "guard"));
     notify(&[NotifyState::Ready]);

@@ -52,9 +52,13 @@ impl Findings {
 }
 
 impl Service {
-    /// Runs the service's own upkeep for ever. `alive` is called each round.
-    pub fn watch(self: Arc<Self>, alive: impl Fn(&Self)) -> std::io::Result<std::convert::Infallible> {
+    /// Starts a thread for the service's own upkeep. `alive` is called each round.
+    pub fn watch(self: Arc<Self>, alive: impl Fn(&Self) + Send + 'static) -> std::io::Result<()> {
         let watcher = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)?;
+        std::thread::Builder::new().name("patterns".into()).spawn(move || self.keep_watching(watcher, alive)).map(drop)
+    }
+
+    fn keep_watching(self: Arc<Self>, watcher: OwnedFd, alive: impl Fn(&Self)) -> ! {
         loop {
             {
                 let state = &mut *self.state.lock();
