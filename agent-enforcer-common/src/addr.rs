@@ -113,8 +113,4 @@ impl Endpoint {
     pub fn of(socket: SocketAddr, protocol: u8) -> Self {
         Self::new(socket.ip().into(), socket.port(), protocol)
     }
-
-    pub fn socket_addr(&self) -> SocketAddr {
-        SocketAddr::new(self.addr.into(), self.port)
-    }
 }

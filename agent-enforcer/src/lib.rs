@@ -17,3 +17,4 @@ pub mod resolver;
 pub mod review;
 mod sys;
 pub mod text;
+mod threads;

@@ -16,12 +16,12 @@ use super::{
     shared::{At, Policy},
 };
 use crate::{
-    contract::{Body, Bundle, Contract, Issue, Reason, Request, World, parse_url, values},
+    contract::{Body, Bundle, Contract, Issue, MAX_HELD_BYTES, Reason, Request, World, parse_url, values},
     policy::own_addresses,
 };
 
 /// Past the longest body that a class can hold.
-const MAX_BODY_BYTES: u64 = (64 << 20) + 1;
+const MAX_BODY_BYTES: u64 = MAX_HELD_BYTES + 1;
 
 /// Past the longest URL, so that a longer line gets that verdict.
 const MAX_LINE_BYTES: u64 = 80 << 10;
@@ -168,9 +168,7 @@ pub fn batch(Batch { file, options }: Batch) -> Outcome {
             let mut parts = urls.chunks(urls.len().div_ceil(cores).max(1000));
             let own = parts.next().unwrap_or_default();
             let helpers: Vec<_> = parts.map(|part| scope.spawn(|| judge_all(part))).collect();
-            let joined = helpers
-                .into_iter()
-                .map(|helper| helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            let joined = helpers.into_iter().map(crate::threads::join);
             std::iter::once(judge_all(own)).chain(joined).try_for_each(|judged| {
                 let (out, is_allowed) = judged?;
                 is_all_allowed &= is_allowed;

@@ -133,7 +133,7 @@ pub fn diff(Diff { old, new, view }: Diff) -> Outcome {
     let load = |path| shared::load(&mut Bundle::file(path)).map_err(|error| usage(format!("{error:#}")));
     let (new, old) = std::thread::scope(|scope| {
         let old = scope.spawn(|| load(&old));
-        (load(&new), old.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        (load(&new), crate::threads::join(old))
     });
     let (old, new) = (old?, new?);
     let found = diff::run(&old, &new, view.world());

@@ -35,7 +35,7 @@ pub use self::{
     host::{Host, HostName, HostPattern, judged},
     issue::{Issue, Issues, Severity},
     parse::{GRANT_KEYS, TOP_KEYS},
-    payload::{Body, MediaTypes, PayloadClass},
+    payload::{Body, MAX_HELD_BYTES, MediaTypes, PayloadClass},
     ports::Ports,
     request::{Request, Target, parse_url},
     resolve::{Opening, Openings},

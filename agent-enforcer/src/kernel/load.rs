@@ -64,7 +64,7 @@ impl Kernel {
             let ebpf = scope.spawn(|| create_maps(capacity, pin_dir));
             // On this thread, whose heap the C library can give back afterwards.
             let btf = hooks::has_lsm().then(|| Btf::from_sys_fs().ok()).flatten();
-            (ebpf.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), btf)
+            (crate::threads::join(ebpf), btf)
         });
         let mut ebpf = ebpf?;
         let programs = load_programs(&mut ebpf, btf.as_ref())?;
@@ -125,7 +125,7 @@ fn load_programs(ebpf: &mut Ebpf, btf: Option<&Btf>) -> Result<Vec<Program>> {
     let mut loaded = std::thread::scope(|scope| {
         let helper = scope.spawn(load_some);
         let mut loaded = load_some();
-        loaded.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        loaded.extend(crate::threads::join(helper));
         loaded
     });
     loaded.sort_by_key(|(at, _)| *at);

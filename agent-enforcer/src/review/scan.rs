@@ -80,7 +80,7 @@ pub(super) fn chunks<T: Send>(
         });
         let _ = outputs.iter().cycle().map_while(|output| output.recv().ok()).try_for_each(&mut fold);
         drop(outputs);
-        reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        crate::threads::join(reader)
     })
 }
 

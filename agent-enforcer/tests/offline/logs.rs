@@ -141,7 +141,7 @@ fn a_report_counts_and_keeps_a_workloads_text_as_text() {
 #[test]
 fn stored_files_open_whole() {
     let path = repo().join("agent-enforcer/tests/stored/audit-v1.jsonl");
-    Folder::with(&[]).run(&format!("verify --log {}", path.display())).ok();
+    Folder::with(&[]).run(&format!("verify --log {}", path.display())).fails(0, "ok: 14 records");
     for line in std::fs::read_to_string(path).unwrap().lines() {
         assert_eq!(
             serde_json::to_value(Record::parse(line.as_bytes()).unwrap()).unwrap(),

@@ -92,36 +92,24 @@ impl Machine {
         }
     }
 
+    fn with_terms<T>(&mut self, work: impl FnOnce(&mut Book, &mut Terms<'_>) -> T) -> T {
+        let (contract, boot_secs) = (&self.contract, self.seconds);
+        work(
+            &mut self.book,
+            &mut Terms { contract, world: world(boot_secs), boot_secs, generation: 1, meter: &mut |_| 0 },
+        )
+    }
+
     fn resolve(&mut self, name: &str, address: &str, ttl: u32) {
         let (name, mut changes) = (HostName::parse(name).unwrap(), Changes::default());
-        let mut terms = Terms {
-            contract: &self.contract,
-            world: world(self.seconds),
-            boot_secs: self.seconds,
-            generation: 1,
-            meter: &mut |_| 0,
-        };
-        self.book.extend(
-            self.book.id(&name),
-            &name,
-            endpoint(address, ("", 0)).addr,
-            book::until(self.seconds, ttl),
-            &mut terms,
-            &mut changes,
-        );
+        let (addr, until) = (endpoint(address, ("", 0)).addr, book::until(self.seconds, ttl));
+        self.with_terms(|book, terms| book.extend(book.id(&name), &name, addr, until, terms, &mut changes));
         self.pins.extend(changes.write);
         changes.delete.iter().for_each(|key| _ = self.pins.remove(key));
     }
 
     fn rebuild(&mut self) {
-        let mut terms = Terms {
-            contract: &self.contract,
-            world: world(self.seconds),
-            boot_secs: self.seconds,
-            generation: 1,
-            meter: &mut |_| 0,
-        };
-        self.pins = self.book.rebuild(&mut terms).into_iter().collect();
+        self.pins = self.with_terms(Book::rebuild).into_iter().collect();
     }
 
     fn open(&self, address: &str, service: (&str, u16)) -> Result<Slot, Reason> {

@@ -54,7 +54,7 @@ pub fn run(old: &Contract, new: &Contract, world: World<'_>) -> Diff {
     };
     let (added, removed) = std::thread::scope(|scope| {
         let removed = scope.spawn(|| gains(new, old, Words::Removed));
-        (gains(old, new, Words::Added), removed.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        (gains(old, new, Words::Added), crate::threads::join(removed))
     });
     Diff { grows: !added.is_empty(), added, removed }
 }

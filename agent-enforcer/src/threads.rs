@@ -1,0 +1,8 @@
+//! Scoped threads.
+
+use std::thread::ScopedJoinHandle;
+
+/// The thread's result. If it panicked, the panic goes on here.
+pub fn join<T>(thread: ScopedJoinHandle<'_, T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
