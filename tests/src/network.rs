@@ -59,8 +59,8 @@ link set lo up
 link set eth0 up
 address add 93.184.215.2/24 dev eth0
 address add 2606:2800:215::2/64 dev eth0 nodad
-address add {API6}/128 dev lo
-address add {OTHER6}/128 dev lo
+address add {API6}/128 dev lo nodad
+address add {OTHER6}/128 dev lo nodad
 neighbour add {HOST} lladdr 02:00:00:00:00:01 dev eth0
 neighbour add {HOST6} lladdr 02:00:00:00:00:01 dev eth0
 {locals}END"
