@@ -112,6 +112,21 @@ fn all_errors_come_in_one_pass_with_their_fixes() {
 }
 
 #[test]
+fn grants_that_never_match_or_reach_too_far_are_warned_of() {
+    for (destination, words) in [
+        ("a.corp.example.com", &["can never match", "line 1", "line 3"][..]),
+        ("printer.local", &["can never match", "private"]),
+        ("dns.google", &["DNS over HTTPS"]),
+        ("*.co.uk", &["anyone can own a name"]),
+    ] {
+        let text = format!("deny = \"*.corp.example.com\"\n{}", granting(&[destination, "api.example.com"]));
+        let issues = Folder::with(&[("c.toml", &text)]).run("validate-policy --policy c.toml").json()["issues"].take();
+        assert_eq!((issues.as_array().unwrap().len(), &issues[0]["severity"]), (1, &json!("warning")), "{issues}");
+        assert!(words.iter().all(|word| issues[0]["message"].as_str().unwrap().contains(word)), "{issues}");
+    }
+}
+
+#[test]
 fn strict_wants_tickets_and_nothing_expired() {
     let ticket = "requested_by = \"team\"\njustification = \"OPS-1\"\n";
     for (keys, status) in [(ticket.to_owned(), 0), (String::new(), 1), (format!("{ticket}expires_at = 2020-01-01"), 1)]
