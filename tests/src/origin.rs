@@ -4,13 +4,15 @@ use std::{
     convert::Infallible,
     io::Write,
     net::SocketAddr,
+    pin::Pin,
     sync::{Arc, Mutex},
+    task::{Context, Poll},
     time::Duration,
 };
 
 use bytes::Bytes;
-use http_body_util::{BodyExt, Channel, Full, combinators::BoxBody};
-use hyper::{HeaderMap, Request, Response, body::Incoming};
+use http_body_util::{BodyExt, Full, combinators::BoxBody};
+use hyper::{HeaderMap, Request, Response, body::{Body, Frame, Incoming}};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     server::conn::auto,
@@ -19,6 +21,7 @@ use serde_json::json;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, UdpSocket},
+    sync::mpsc,
     task::JoinSet,
 };
 
@@ -199,7 +202,7 @@ async fn respond(
             .unwrap());
     }
     if number("events").is_some() || option("trailers").is_some() {
-        let (mut sender, body) = Channel::new(1);
+        let (sender, frames) = mpsc::channel(1);
         let (count, gap, has_trailers) = (
             number("events").unwrap_or(1),
             Duration::from_millis(number("gap").unwrap_or(0)),
@@ -207,13 +210,14 @@ async fn respond(
         );
         tokio::spawn(async move {
             for _ in 0..count {
-                sender.send_data(format!("data: {}\n\n", jiff::Timestamp::now().as_nanosecond()).into()).await.ok()?;
+                let event = format!("data: {}\n\n", jiff::Timestamp::now().as_nanosecond());
+                sender.send(Frame::data(event.into())).await.ok()?;
                 tokio::time::sleep(gap).await;
             }
             let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), "0".parse().unwrap())]);
-            if has_trailers { sender.send_trailers(trailers).await.ok() } else { None }
+            if has_trailers { sender.send(Frame::trailers(trailers)).await.ok() } else { None }
         });
-        return Ok(response.body(body.boxed()).unwrap());
+        return Ok(response.body(Frames(frames).boxed()).unwrap());
     }
     let headers: serde_json::Map<_, _> = seen
         .headers
@@ -231,4 +235,16 @@ async fn respond(
         response = response.header("content-encoding", "gzip");
     }
     Ok(response.body(Full::from(bytes).boxed()).unwrap())
+}
+
+/// http-body-util's `Channel` can lose a frame that is sent just before the sender is dropped.
+struct Frames(mpsc::Receiver<Frame<Bytes>>);
+
+impl Body for Frames {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        self.0.poll_recv(cx).map(|frame| frame.map(Ok))
+    }
 }
