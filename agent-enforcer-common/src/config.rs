@@ -60,7 +60,9 @@ pub struct Config {
     pub guard: GuardId,
     /// Leads every key of the tries. Unique across guards, and never zero.
     pub generation: u32,
-    pub flags: u64,
+    pub flags: u32,
+    /// The upstream name server's port, which the workload may not take.
+    pub upstream_port: u32,
     pub ports: ServicePorts,
     pub name_key: NameKey,
     /// TAI minus UTC, in nanoseconds. TAI is the only wall clock that programs can read.
@@ -73,22 +75,22 @@ pub struct Config {
 
 impl Config {
     /// What only a grant or a budget would refuse passes.
-    pub const AUDIT: u64 = 1;
+    pub const AUDIT: u32 = 1;
     /// Denied web connections go to the gateway, which explains.
-    pub const RESPOND: u64 = 1 << 1;
+    pub const RESPOND: u32 = 1 << 1;
     /// Nothing passes.
-    pub const REVOKED: u64 = 1 << 2;
+    pub const REVOKED: u32 = 1 << 2;
     /// The contract denies some names, which only user space can match.
-    pub const DENIES_NAMES: u64 = 1 << 3;
+    pub const DENIES_NAMES: u32 = 1 << 3;
     /// Only the workload's own unix sockets, and those shared with it, are in reach.
-    pub const OWN_UNIX_ONLY: u64 = 1 << 4;
+    pub const OWN_UNIX_ONLY: u32 = 1 << 4;
     /// The contract has `max_bytes_out`.
-    pub const COUNTS_BYTES: u64 = 1 << 5;
+    pub const COUNTS_BYTES: u32 = 1 << 5;
     /// The engine has no other guard, so this one may fill the whole ring.
-    pub const ALONE: u64 = 1 << 6;
+    pub const ALONE: u32 = 1 << 6;
 
     #[inline(always)]
-    pub const fn has(&self, flag: u64) -> bool {
+    pub const fn has(&self, flag: u32) -> bool {
         self.flags & flag != 0
     }
 

@@ -21,7 +21,9 @@ impl RuleKey {
 }
 
 /// The way that granted traffic takes. Where names share an address, the greatest wins.
-#[repr(u8)]
+///
+/// A whole word, since padding beside it would be copied byte by byte in the kernel.
+#[repr(u64)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, NoUninit, CheckedBitPattern, Zeroable)]
 pub enum Lane {
     /// No grant.
@@ -48,7 +50,6 @@ pub struct Slot {
     /// the class to try next.
     pub meter: u32,
     pub lane: Lane,
-    pub pad: [u8; 7],
 }
 
 impl Slot {
@@ -59,7 +60,6 @@ impl Slot {
         until: u32::MAX,
         meter: 0,
         lane: Lane::Closed,
-        pad: [0; 7],
     };
 }
 

@@ -51,11 +51,12 @@ fn ae_post_bind6(ctx: SockContext) -> i32 {
     may_bind(&ctx)
 }
 
-/// A workload on port 53 could pose as the upstream resolver, and so pin any address that it liked.
+/// A workload on the upstream resolver's port could pose as it, and so pin any address that it liked.
 #[inline(always)]
 fn may_bind(ctx: &SockContext) -> i32 {
     // SAFETY: the context is valid while the program runs.
-    if unsafe { (*ctx.sock).src_port } == 53 { DROP } else { PASS }
+    let port = unsafe { (*ctx.sock).src_port };
+    if port == 53 || maps::config().is_some_and(|config| config.upstream_port == port) { DROP } else { PASS }
 }
 
 #[cgroup_sock(sock_release)]

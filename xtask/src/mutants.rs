@@ -20,8 +20,8 @@ const HOOKS: &str = "agent-enforcer/src/kernel/hooks.rs";
 
 #[rustfmt::skip]
 const MUTANTS: &[Mutant] = &[
-    Mutant { name: "no-connect6-hook", file: HOOKS, from: "hook(\"ae_connect6\", 11),", to: "", test: "nothing_ungranted" },
-    Mutant { name: "no-ingress-hook", file: HOOKS, from: "hook(\"ae_ingress\", 0),", to: "", test: "outside_connections" },
+    Mutant { name: "no-connect6-hook", file: HOOKS, from: "hook(\"ae_connect6\", ADDRESS, 11),", to: "", test: "nothing_ungranted" },
+    Mutant { name: "no-ingress-hook", file: HOOKS, from: "hook(\"ae_ingress\", PACKET, 0),", to: "", test: "outside_connections" },
     Mutant { name: "no-packet-hook", file: HOOKS, from: "    EGRESS,\n", to: "", test: "nothing_ungranted" },
     Mutant { name: "no-private-range", file: "agent-enforcer/src/contract/resolve.rs", from: "(private::is_private(address, world.own), ", to: "(false, ", test: "a_bad_answer" },
     Mutant { name: "no-deny-list", file: "agent-enforcer/src/contract/decide.rs", from: "self.denying(host).map_or(", to: "self.denying(host).filter(|_| false).map_or(", test: "naive_evaluator" },

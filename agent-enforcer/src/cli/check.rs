@@ -158,7 +158,7 @@ pub fn batch(Batch { file, options }: Batch) -> Outcome {
         }
         anyhow::Ok((out, is_all_allowed))
     };
-    let (cores, mut is_all_allowed) = (std::thread::available_parallelism().map_or(1, usize::from), true);
+    let (cores, mut is_all_allowed) = (crate::threads::cores(), true);
     while let Some(lines) = next_lines(&mut input).with_context(failed)? {
         let text = String::from_utf8_lossy(&lines);
         // The URL parser drops line breaks, and would read a list that has only carriage returns as one URL.

@@ -77,7 +77,7 @@ pub fn past(text: &str) -> Result<Timestamp, String> {
 }
 
 pub fn runtime() -> Result<tokio::runtime::Runtime> {
-    let workers = std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 16);
+    let workers = crate::threads::cores().clamp(2, 16);
     Ok(tokio::runtime::Builder::new_multi_thread()
         .worker_threads(workers)
         .thread_name("worker")

@@ -74,7 +74,8 @@ pub(super) fn new_config(guard: GuardId, spec: &Spec, is_alone: bool) -> kernel:
     let key = crate::sys::random::<16>().doing("make a key")?;
     let flags =
         if spec.unix_sockets.is_some() { Config::OWN_UNIX_ONLY } else { 0 } | if is_alone { Config::ALONE } else { 0 };
-    Ok(Config { guard, flags, name_key: NameKey(bytemuck::cast(key)), epoch: kernel::boot_ns(), ..Config::default() })
+    let upstream_port = spec.resolver.server.map_or(53, |server| server.port()).into();
+    Ok(Config { guard, flags, upstream_port, name_key: NameKey(bytemuck::cast(key)), epoch: kernel::boot_ns(), ..Config::default() })
 }
 
 impl Guard {

@@ -1,23 +1,18 @@
 //! Puts the programs on a cgroup, and reads back what is really there.
 
-use std::{
-    io::Read,
-    os::fd::{AsFd, OwnedFd},
-};
+use std::os::fd::{AsFd, OwnedFd};
 
 use agent_enforcer_common::Config;
-use rustix::{
-    fs::{Mode, OFlags},
-    mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen},
-};
 
 use super::{Doing, Kernel, Result, cgroup::Cgroup};
-use crate::sys::bpf;
+use crate::sys::program;
 
 pub(super) struct Hook {
     pub name: &'static str,
+    /// From `enum bpf_prog_type`.
+    pub program_type: u32,
     /// From `enum bpf_attach_type`.
-    kind: u32,
+    pub kind: u32,
     /// The security hook, for an LSM program.
     pub lsm: Option<&'static str>,
 }
@@ -27,38 +22,45 @@ pub(super) struct Program {
     pub fd: OwnedFd,
 }
 
-const fn hook(name: &'static str, kind: u32) -> Hook {
-    Hook { name, kind, lsm: None }
+const PACKET: u32 = 8;
+const SOCKET: u32 = 9;
+const TCP_EVENT: u32 = 13;
+const ADDRESS: u32 = 18;
+const OPTION: u32 = 25;
+const SECURITY: u32 = 29;
+
+const fn hook(name: &'static str, program_type: u32, kind: u32) -> Hook {
+    Hook { name, program_type, kind, lsm: None }
 }
 
 const fn lsm(name: &'static str, security_hook: &'static str) -> Hook {
-    Hook { name, kind: 43, lsm: Some(security_hook) }
+    Hook { name, program_type: SECURITY, kind: 43, lsm: Some(security_hook) }
 }
 
-const SETSOCKOPT: Hook = hook("ae_setsockopt", 22);
-const EGRESS: Hook = hook("ae_egress", 1);
+const SETSOCKOPT: Hook = hook("ae_setsockopt", OPTION, 22);
+const EGRESS: Hook = hook("ae_egress", PACKET, 1);
 
 /// In the order of attachment: on a live cgroup, sockets get their state before packets are judged by it.
 pub(super) static HOOKS: &[Hook] = &[
-    hook("ae_getpeername4", 29),
-    hook("ae_getpeername6", 30),
-    hook("ae_recvmsg4", 19),
-    hook("ae_recvmsg6", 20),
-    hook("ae_post_bind4", 12),
-    hook("ae_post_bind6", 13),
-    hook("ae_sock_release", 34),
-    hook("ae_tcp_state", 3),
+    hook("ae_getpeername4", ADDRESS, 29),
+    hook("ae_getpeername6", ADDRESS, 30),
+    hook("ae_recvmsg4", ADDRESS, 19),
+    hook("ae_recvmsg6", ADDRESS, 20),
+    hook("ae_post_bind4", SOCKET, 12),
+    hook("ae_post_bind6", SOCKET, 13),
+    hook("ae_sock_release", SOCKET, 34),
+    hook("ae_tcp_state", TCP_EVENT, 3),
     SETSOCKOPT,
-    hook("ae_sock_create", 2),
+    hook("ae_sock_create", SOCKET, 2),
     lsm("ae_family", "socket_create"),
     lsm("ae_unix_create", "socket_post_create"),
     lsm("ae_unix_connect", "unix_stream_connect"),
     lsm("ae_unix_send", "unix_may_send"),
-    hook("ae_sendmsg4", 14),
-    hook("ae_sendmsg6", 15),
-    hook("ae_connect4", 10),
-    hook("ae_connect6", 11),
-    hook("ae_ingress", 0),
+    hook("ae_sendmsg4", ADDRESS, 14),
+    hook("ae_sendmsg6", ADDRESS, 15),
+    hook("ae_connect4", ADDRESS, 10),
+    hook("ae_connect6", ADDRESS, 11),
+    hook("ae_ingress", PACKET, 0),
     EGRESS,
 ];
 
@@ -72,7 +74,7 @@ impl Kernel {
         for (at, Program { hook, fd }) in self.programs.iter().enumerate() {
             let action = || format!("attach {} to the cgroup {cgroup}", hook.name);
             let old = find(cgroup, hook, false).doing(action())?;
-            bpf::attach(cgroup, fd, hook.kind, old.as_ref().map(AsFd::as_fd)).map_err(explain).doing(action())?;
+            program::attach(cgroup, fd, hook.kind, old.as_ref().map(AsFd::as_fd)).map_err(explain).doing(action())?;
             // The first hook makes the cgroup's storage, and judges nothing by it.
             if at == 0 {
                 self.configure(cgroup, config)?;
@@ -91,7 +93,7 @@ impl Kernel {
         for hook in HOOKS.iter().rev() {
             let action = || format!("detach {} from the cgroup {cgroup}", hook.name);
             if let Some(program) = find(cgroup, hook, false).doing(action())? {
-                bpf::detach(cgroup, program, hook.kind).doing(action())?;
+                program::detach(cgroup, program, hook.kind).doing(action())?;
             }
         }
         Ok(())
@@ -119,7 +121,7 @@ impl Kernel {
             .find(|program| program.hook.name == SETSOCKOPT.name)
             .ok_or(std::io::ErrorKind::NotFound)?;
         let old = find(cgroup, program.hook, false)?;
-        bpf::attach(cgroup, &program.fd, program.hook.kind, old.as_ref().map(AsFd::as_fd))?;
+        program::attach(cgroup, &program.fd, program.hook.kind, old.as_ref().map(AsFd::as_fd))?;
         Ok(Probe(cgroup, program))
     }
 }
@@ -135,7 +137,7 @@ impl Probe<'_> {
 impl Drop for Probe<'_> {
     fn drop(&mut self) {
         // This fails only if the cgroup is gone.
-        let _ = bpf::detach(self.0, &self.1.fd, self.1.hook.kind);
+        let _ = program::detach(self.0, &self.1.fd, self.1.hook.kind);
     }
 }
 
@@ -145,7 +147,7 @@ pub fn guards_cgroup(cgroup: &Cgroup, inherited: bool) -> Result<bool> {
 }
 
 fn find(cgroup: &Cgroup, hook: &Hook, inherited: bool) -> std::io::Result<Option<OwnedFd>> {
-    match bpf::attached(cgroup, hook.kind, inherited) {
+    match program::attached(cgroup, hook.kind, inherited) {
         // A kernel built without the BPF security module does not know the type.
         Err(error) if hook.lsm.is_some() && error.raw_os_error() == Some(libc::EINVAL) => Ok(None),
         programs => Ok(programs?.into_iter().find(|(name, _)| name == hook.name).map(|(_, fd)| fd)),
@@ -161,21 +163,4 @@ fn explain(error: std::io::Error) -> std::io::Error {
         _ => return error,
     };
     std::io::Error::other(format!("{error}; {hint}"))
-}
-
-/// Whether the BPF security module is active. Programs attach even where it is not, and then never run.
-pub fn has_lsm() -> bool {
-    let active = || -> std::io::Result<String> {
-        // A mount of our own, which works wherever securityfs is or is not mounted.
-        let context = fsopen("securityfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
-        fsconfig_create(&context)?;
-        let mount = fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
-        let mut list = String::new();
-        std::fs::File::from(rustix::fs::openat(mount, "lsm", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?)
-            .read_to_string(&mut list)?;
-        Ok(list)
-    };
-    std::fs::read_to_string("/sys/kernel/security/lsm")
-        .or_else(|_| active())
-        .is_ok_and(|list| list.trim().split(',').any(|name| name == "bpf"))
 }

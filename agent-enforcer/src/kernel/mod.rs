@@ -4,8 +4,10 @@ pub mod cgroup;
 pub mod diag;
 mod hooks;
 mod load;
+mod lsm;
 pub mod netns;
 mod ring;
+mod verify;
 
 use std::{
     io,
@@ -18,11 +20,12 @@ use agent_enforcer_common::{
 use nix::time::ClockId;
 
 pub use self::{
-    hooks::{guards_cgroup, has_lsm},
+    hooks::guards_cgroup,
     load::Capacity,
+    lsm::has_lsm,
     ring::Ring,
 };
-use crate::sys::bpf::{Map, Shared};
+use crate::sys::map::{Map, Shared};
 
 /// A failed step, with what to do about it where that is known.
 #[derive(Debug, thiserror::Error)]

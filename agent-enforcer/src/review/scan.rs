@@ -59,7 +59,7 @@ pub(super) fn chunks<T: Send>(
     map: impl Fn(Chunk) -> T + Sync,
     mut fold: impl FnMut(T) -> ControlFlow<()>,
 ) -> Result<(), ReadError> {
-    let workers = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS);
+    let workers = crate::threads::cores().min(MAX_WORKERS);
     std::thread::scope(|scope| {
         let (inputs, outputs): (Vec<_>, Vec<_>) = (0..workers)
             .map(|_| {

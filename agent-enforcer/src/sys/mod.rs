@@ -1,9 +1,11 @@
 //! System calls that no safe library offers. All of user space's `unsafe` is here.
 #![allow(unsafe_code)]
 
-pub mod bpf;
+mod bpf;
+pub mod map;
 mod privileges;
 pub mod process;
+pub mod program;
 pub mod socket;
 
 pub use self::privileges::{limit_capabilities, with_ids};

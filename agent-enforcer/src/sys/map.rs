@@ -1,0 +1,193 @@
+//! What aya's maps lack: sharing between threads, batches, and arrays mapped into memory.
+
+use std::{
+    io,
+    marker::PhantomData,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    ptr::NonNull,
+};
+
+use agent_enforcer_common::{Counters, Meter};
+use bytemuck::{CheckedBitPattern, NoUninit};
+use rustix::mm::{MapFlags, ProtFlags};
+
+use super::bpf::{bpf, halves, number, pair};
+
+const MAP_LOOKUP_ELEM: i32 = 1;
+const MAP_UPDATE_ELEM: i32 = 2;
+const MAP_DELETE_ELEM: i32 = 3;
+const MAP_GET_NEXT_KEY: i32 = 4;
+const MAP_FREEZE: i32 = 22;
+const MAP_UPDATE_BATCH: i32 = 26;
+const MAP_DELETE_BATCH: i32 = 27;
+
+fn absent_as_none(result: io::Result<i64>) -> io::Result<Option<()>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(|_| Some(())),
+    }
+}
+
+/// A map whose keys and values have the sizes of `K` and `V`.
+pub struct Map<K, V> {
+    fd: OwnedFd,
+    types: PhantomData<fn(K, V)>,
+}
+
+impl<K: NoUninit + CheckedBitPattern, V: NoUninit + CheckedBitPattern> Map<K, V> {
+    /// Checks the sizes, on which every other method's safety rests.
+    pub fn new(map: &aya::maps::MapData) -> io::Result<Self> {
+        expect_sizes(map, size_of::<K>(), size_of::<V>())?;
+        Ok(Self { fd: map.fd().as_fd().try_clone_to_owned()?, types: PhantomData })
+    }
+
+    pub fn get(&self, key: &K) -> io::Result<Option<V>> {
+        let mut value = std::mem::MaybeUninit::<V::Bits>::zeroed();
+        let mut attr = [number(self).into(), std::ptr::from_ref(key) as u64, value.as_mut_ptr() as u64];
+        // SAFETY: both buffers have the map's sizes, and any bytes are a valid `Bits`.
+        let found = unsafe { absent_as_none(bpf(MAP_LOOKUP_ELEM, &mut attr))?.map(|()| value.assume_init()) };
+        found.map(checked).transpose()
+    }
+
+    pub fn insert(&self, key: &K, value: &V) -> io::Result<()> {
+        let mut attr =
+            [number(self).into(), std::ptr::from_ref(key) as u64, std::ptr::from_ref(value) as u64];
+        // SAFETY: both buffers have the map's sizes.
+        unsafe { bpf(MAP_UPDATE_ELEM, &mut attr) }.map(drop)
+    }
+
+    /// A missing key is no error.
+    pub fn remove(&self, key: &K) -> io::Result<()> {
+        // SAFETY: the key has the map's size.
+        absent_as_none(unsafe {
+            bpf(MAP_DELETE_ELEM, &mut [number(self).into(), std::ptr::from_ref(key) as u64])
+        })
+        .map(drop)
+    }
+
+    pub fn insert_all(&self, entries: impl IntoIterator<Item = (K, V)>) -> io::Result<()> {
+        let mut entries = entries.into_iter();
+        loop {
+            let (keys, values): (Vec<K>, Vec<V>) = entries.by_ref().take(4096).unzip();
+            if keys.is_empty() {
+                return Ok(());
+            }
+            let mut attr =
+                [0, 0, keys.as_ptr() as u64, values.as_ptr() as u64, pair(keys.len() as u32, number(self))];
+            // SAFETY: both arrays hold as many elements as the count says, of the map's sizes.
+            unsafe { bpf(MAP_UPDATE_BATCH, &mut attr) }?;
+        }
+    }
+
+    /// Missing keys are passed over.
+    pub fn remove_all(&self, mut keys: &[K]) -> io::Result<()> {
+        while !keys.is_empty() {
+            let mut attr = [0, 0, keys.as_ptr() as u64, 0, pair(keys.len().min(4096) as u32, number(self))];
+            // SAFETY: the array holds as many keys as the count says, of the map's size.
+            let stopped = absent_as_none(unsafe { bpf(MAP_DELETE_BATCH, &mut attr) })?.is_none();
+            keys = keys.get(halves(attr[4])[0] as usize + usize::from(stopped)..).unwrap_or_default();
+        }
+        Ok(())
+    }
+
+    /// Starts again from the first key if the latest is deleted meanwhile, so keys may repeat.
+    pub fn keys(&self) -> impl Iterator<Item = K> {
+        let next = move |after: Option<&K>| {
+            let mut key = std::mem::MaybeUninit::<K::Bits>::zeroed();
+            let mut attr = [
+                number(self).into(),
+                after.map_or(0, |key| std::ptr::from_ref(key) as u64),
+                key.as_mut_ptr() as u64];
+            // SAFETY: both buffers have the map's key size, and any bytes are a valid `Bits`.
+            checked(unsafe { bpf(MAP_GET_NEXT_KEY, &mut attr).ok().map(|_| key.assume_init())? }).ok()
+        };
+        std::iter::successors(next(None), move |key| next(Some(key)))
+    }
+}
+
+impl<K, V> AsFd for Map<K, V> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+fn checked<T: CheckedBitPattern>(bits: T::Bits) -> io::Result<T> {
+    if !T::is_valid_bit_pattern(&bits) {
+        return Err(io::Error::other("a map holds a value of another layout"));
+    }
+    // SAFETY: `Bits` has the layout of `T`, and was just found valid for it.
+    Ok(unsafe { std::mem::transmute_copy(&bits) })
+}
+
+/// Gives an array of one value its contents for good, which lets the verifier read them as constants.
+pub fn fill_and_freeze(map: &aya::maps::MapData, contents: &[u8]) -> io::Result<()> {
+    expect_sizes(map, size_of::<u32>(), contents.len())?;
+    let (fd, index) = (number(map.fd()).into(), 0_u32);
+    // SAFETY: both buffers have the map's sizes, and freezing takes no address.
+    unsafe {
+        bpf(MAP_UPDATE_ELEM, &mut [fd, std::ptr::from_ref(&index) as u64, contents.as_ptr() as u64])?;
+        bpf(MAP_FREEZE, &mut [fd]).map(drop)
+    }
+}
+
+/// Returns the map's capacity.
+fn expect_sizes(map: &aya::maps::MapData, key: usize, value: usize) -> io::Result<usize> {
+    let info = map.info().map_err(io::Error::other)?;
+    if (info.key_size() as usize, info.value_size() as usize) != (key, value) {
+        return Err(io::Error::other(format!(
+            "the map {:?} has another layout",
+            info.name_as_str().unwrap_or_default()
+        )));
+    }
+    Ok(info.max_entries() as usize)
+}
+
+/// Made of atomic words alone, so that any bytes are valid and the kernel may change them at any time.
+///
+/// # Safety
+/// The type must be just that.
+pub unsafe trait Words: Sync {}
+
+// SAFETY: it is `repr(C)` and holds only `Counter`s, which wrap an `AtomicU64`.
+unsafe impl Words for Meter {}
+// SAFETY: likewise, with `Meter`s.
+unsafe impl Words for Counters {}
+
+/// An array map, mapped into memory.
+pub struct Shared<T: Words> {
+    start: NonNull<T>,
+    len: usize,
+}
+
+// SAFETY: it only hands out shared references to `Sync` values.
+unsafe impl<T: Words> Send for Shared<T> {}
+// SAFETY: as above.
+unsafe impl<T: Words> Sync for Shared<T> {}
+
+impl<T: Words> Shared<T> {
+    pub fn new(map: &aya::maps::MapData) -> io::Result<Self> {
+        let len = expect_sizes(map, size_of::<u32>(), size_of::<T>())?;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping at an address of the kernel's choice aliases nothing.
+        let start = unsafe {
+            rustix::mm::mmap(std::ptr::null_mut(), len * size_of::<T>(), access, MapFlags::SHARED, map.fd(), 0)
+        }?;
+        Ok(Self { start: NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?, len })
+    }
+}
+
+impl<T: Words> std::ops::Deref for Shared<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the mapping holds `len` aligned values until it is dropped; see `Words`.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl<T: Words> Drop for Shared<T> {
+    fn drop(&mut self) {
+        // SAFETY: no reference into the mapping outlives `self`.
+        let _ = unsafe { rustix::mm::munmap(self.start.as_ptr().cast(), self.len * size_of::<T>()) };
+    }
+}
