@@ -156,7 +156,8 @@ fn steer_query<const V6: bool>(call: Call<V6>, config: &Config, socket: &mut Soc
     let port = config.ports.udp(&to.addr);
     let is_query = to.port == DNS_PORT && to.protocol == protocol::UDP && port != 0;
     if is_query {
-        socket.name_server = to.addr;
+        // The listener is a peer too, so no verdict on another may be taken for this socket's only one.
+        (socket.name_server, socket.mixed) = (to.addr, true);
         call.rewrite(&to.addr.loopback(), port);
     }
     is_query

@@ -212,6 +212,8 @@ fn answers_are_what_every_client_expects() {
             ("s = connect(OTHER_DNS, 53, SOCK_DGRAM)\ns.send(question('aPi.ExAmPlE.cOm'))\nb'aPi' in s.recv(512), s.getpeername()", &json!([true, [OTHER_DNS, 53]]).to_string()),
             ("connect(API6, 53).getpeername()[:2], connect('::ffff:' + OTHER, 53).getpeername()[0]", &json!([[API6, 53], format!("::ffff:{OTHER}")]).to_string()),
             ("s.send(b'\\0\\7' + b'\\1' * 20)\nverdict(s.recv(512))", "FORMERR 0"),
+            // EDNS version 1 gets BADVERS, whose high bits stand in the OPT record.
+            ("s.send(question('api.example.com', edns=512)[:-5] + b'\\1\\0\\0\\0\\0')\nreply = s.recv(512)\nverdict(reply), reply[-6]", r#"["NOERROR 0",1]"#),
             ("tcp('::ffff:' + API)", "ok"),
         ]);
         let pipelined = "s = connect(DNS, 53)\ns.setblocking(True)
@@ -245,5 +247,22 @@ fn search_lists_reverse_lookups_and_address_sorting_are_no_denials() {
         probe.finish().ok();
         lab.log().assert_clean();
         assert_eq!(lab.dns.asked(), ["api.example.com", "db.internal.example"]);
+    });
+}
+
+#[test]
+fn a_workload_cannot_pose_as_an_upstream_on_another_port() {
+    lab::test(|lab| {
+        write("/etc/resolv.conf", "");
+        lab.runtime.block_on(async { lab.dns.listen(([127, 0, 0, 1], 5353).into()) });
+        let mut probe = lab.guard(&granting(&["tcp://*.example.com:7000"]), &["--resolver", "127.0.0.1:5353"]);
+        probe.expect(&[("tcp('api.example.com')", "ok")]);
+        lab.runtime.block_on(lab.dns.stop());
+        probe.expect(&[
+            ("serve(port=5353, kind=SOCK_DGRAM)", "EPERM"),
+            ("serve('::', 5353)", "EPERM"),
+            ("serve(port=5354, kind=SOCK_DGRAM)", "5354"),
+            ("dig('new.example.com')", "SERVFAIL 0"),
+        ]);
     });
 }

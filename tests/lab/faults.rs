@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use hickory_proto::op::ResponseCode;
 use jiff::Timestamp;
 use lab::{
     BINARY, Daemon, Log, Probe,
@@ -146,6 +147,51 @@ while not os.path.exists('done'): seen |= {(echo(held), get(secure), tcp(API), a
             "{rounds} rounds: {logged} logged and {lost} lost"
         );
         control(&["verify"]).ok();
+    });
+}
+
+/// Each name's first label tells upstream how to fail it. The pins run out on the way.
+#[test]
+fn a_slow_lying_or_dead_upstream_and_full_maps_open_nothing_and_break_nothing() {
+    lab::test(|lab| {
+        lab.dns.script(|response| {
+            let name = response.queries[0].name.clone();
+            let lie = |owner: &_, address| vec![lab::dns::record(owner, 60, address)];
+            match name.to_ascii().split(['-', '.']).next().unwrap() {
+                "dead" => return None,
+                "slow" => return Some(Duration::from_millis(900)),
+                "failing" => response.metadata.response_code = ResponseCode::ServFail,
+                "private" => response.answers = lie(&name, PRIVATE),
+                "stray" => response.answers = lie(&"stray.example.com.".parse().unwrap(), OTHER),
+                "id" => (response.metadata.id, response.answers) = (!response.metadata.id, lie(&name, OTHER)),
+                "question" => {
+                    response.answers = lie(&name, OTHER);
+                    response.queries[0].name = "stray.example.com.".parse().unwrap();
+                }
+                _ => {}
+            }
+            Some(Duration::ZERO)
+        });
+        let mut probe = lab.guard(&granting(&["tcp://*.example.com:7000"]), &["--max-pins", "30"]);
+        let work = "held, seen, waiting = connect('api.example.com', 7000), set(), []
+for number in range(12):
+    for fault in ('dead', 'slow', 'failing', 'private', 'stray', 'id', 'question', 'sound', 'sound-again'):
+        waiting.append((fault, connect(DNS, 53, SOCK_DGRAM)))
+        waiting[-1][1].send(question(f'{fault}-{number}.example.com'))
+answers = set()
+for fault, sock in waiting:
+    answers.add((fault, verdict(sock.recv(512))))
+    seen.add((echo(held), attempt(lambda: tcp(OTHER)), attempt(lambda: tcp(PRIVATE))))
+repr(seen), {fault for fault, answer in answers if answer == 'NOERROR 1'} - {'slow', 'sound', 'sound-again'}";
+        assert_eq!(probe.ask(work), json!(["{('ok', 'EPERM', 'EPERM')}", "set()"]));
+        assert!(lab.wire.take().iter().all(|packet| packet.to.to_string() == API));
+        probe.expect(&[("tcp('api.example.com'), dig('sound.example.com')", r#"["ok","SERVFAIL 0"]"#)]);
+        probe.finish();
+        let log = lab.log();
+        let of_api = log.attempts(json!({ "event": "dns", "host": "api.example.com" }));
+        assert_eq!(log.attempts(json!({ "event": "dns" })) - of_api, 12 * 9 + 1, "{log}");
+        assert_eq!(log.attempts(json!({ "event": "connect", "verdict": "deny" })), 2 * 12 * 9);
+        log.find(json!({ "event": "dns", "reason": "budget_exceeded" }));
     });
 }
 

@@ -25,6 +25,7 @@ fn each_request_is_judged_by_host_path_and_method() {
             ("ask('/v1/records/', 'neighbour.example.org'), ask('https://api.example.com/v1/records/'), ask('/v1/records/', 'other.example.net:8443')", &json!(vec!["name_mismatch"; 3]).to_string()),
             ("request('https://other.example.net/v1/records/', 'GET', b'data')", "payload_blocked"),
             ("request('https://other.example.net/v1/records/', headers={'X-HTTP-Method-Override': 'DELETE'})", "method_blocked"),
+            ("request('https://other.example.net/v1/records/', headers={'X_HTTP_Method_Override': 'DELETE'})", "method_blocked"),
             ("request('https://other.example.net/v1/records/', headers={'Upgrade': 'websocket', 'Connection': 'upgrade'})", "protocol_blocked"),
             ("request('http://plain.example.com/', headers={'Host': 'neighbour.example.org'})", "not_in_allowlist"),
             ("request('http://plain.example.com/', 'CONNECT')", "protocol_blocked"),
@@ -106,6 +107,7 @@ max_body_bytes = 10
             r#"post('order/', b'{"id": 7}', Extra='x' * 3000)"#,
             "post('clean/', iter([b'x' * 200000, b'AK', b'IA1234']))",
             r#"post('clean/', b'["\\u0041KIA1234"]')"#,
+            r#"post('clean/', b'{}\n["\\u0041KIA1234"]')"#,
             "post('clean/', b'a=top+secre%74')",
             "post('clean/', gzip.compress(b'AKIA1234'), **{'Content-Encoding': 'gzip'})",
             "post('clean/?key=%41KIA1234', None)",
@@ -213,7 +215,8 @@ echo(websocket)";
         probe.expect(&[
             (&upload("--http1.1 -T - https://api.example.com/"), "3000000"),
             (&upload("--http2 --data-binary @- https://api.example.com:8443/"), "3000000"),
-            ("sh('curl -sv --http2 -H \"TE: trailers\" https://api.example.com/?trailers=1 2>&1 | grep -c grpc-status')", "1"),
+            (&upload("--http2 --data-binary @- https://api.example.com/"), "3000000"),
+            ("told = sh('curl -sv --http2 -H \"TE: trailers\" https://api.example.com/?trailers=1')\n'grpc-status' in told or told", "true"),
             ("s = tls('api.example.com')\ns.sendall(b'POST / HTTP/1.1\\r\\nHost: api.example.com\\r\\nTransfer-Encoding: chunked\\r\\nTrailer: sum\\r\\n\\r\\n1\\r\\nx\\r\\n0\\r\\nsum: 1\\r\\n\\r\\n')\ntime.sleep(0.3 * SLOWNESS)\nb'\"trailers\":1' in s.recv(9999)", "true"),
             ("echo(websocket)", "ok"),
         ]);
@@ -224,7 +227,7 @@ echo(websocket)";
             .filter(|seen| seen.body_bytes == 3_000_000)
             .map(|seen| seen.version)
             .collect();
-        assert_eq!(versions, ["HTTP/2.0", "HTTP/1.1"], "each side speaks its own HTTP");
+        assert_eq!(versions, ["HTTP/1.1", "HTTP/1.1", "HTTP/2.0"], "HTTP/2 only where both ends speak it");
         control(&["revoke", "--run-id", "streams", "--rule", "api"]).ok();
         probe.ask("ends(silent), ends(websocket)");
         probe.finish();

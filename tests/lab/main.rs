@@ -13,6 +13,7 @@ mod launcher;
 mod limits;
 mod local;
 mod model;
+mod origins;
 mod review;
 mod server_name;
 mod soak;

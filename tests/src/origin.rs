@@ -12,7 +12,10 @@ use std::{
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, combinators::BoxBody};
-use hyper::{HeaderMap, Request, Response, body::{Body, Frame, Incoming}};
+use hyper::{
+    HeaderMap, Request, Response,
+    body::{Body, Frame, Incoming},
+};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     server::conn::auto,
@@ -142,11 +145,11 @@ async fn serve(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, sta
 }
 
 /// The query says how to answer: `status`, `type`, `to` (a Location), `wait` (ms), `bytes`, `hex`, `gzip`,
-/// `events` with `gap` (ms), `trailers`. Otherwise the answer describes the request.
+/// `events` with `gap` (ms), `trailers`, `reset` (an HTTP/2 error code). Otherwise the answer describes the request.
 async fn respond(
     mut request: Request<Incoming>,
     state: Shared,
-) -> Result<Response<BoxBody<Bytes, Infallible>>, Infallible> {
+) -> Result<Response<BoxBody<Bytes, Infallible>>, h2::Error> {
     let upgrade = request.headers().contains_key("upgrade").then(|| hyper::upgrade::on(&mut request));
     let (head, mut body) = request.into_parts();
     let host = head
@@ -182,6 +185,9 @@ async fn respond(
     let option = |name: &str| options.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
     let number = |name| option(name).map(|text| text.parse::<u64>().unwrap());
     tokio::time::sleep(Duration::from_millis(number("wait").unwrap_or(0))).await;
+    if let Some(code) = number("reset") {
+        return Err(h2::Reason::from(code as u32).into());
+    }
     let mut response =
         Response::builder().status(number("status").unwrap_or(if location.is_some() { 302 } else { 200 }) as u16);
     let kind = option("type").unwrap_or("application/json");

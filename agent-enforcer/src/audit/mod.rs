@@ -5,6 +5,7 @@ mod attempt;
 mod journal;
 mod reader;
 mod record;
+mod rotated;
 mod writer;
 
 pub use agent_enforcer_common::{EventKind, Verdict};

@@ -3,12 +3,11 @@
 use std::{
     fs::{self, File},
     io::{self, Read},
-    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use super::{Digest, Record, VERSION, writer::last_link};
+use super::rotated::{self, decoded};
 use crate::sys::identity;
 
 /// Far above the longest line that a writer makes.
@@ -59,7 +58,7 @@ impl LogSet {
         // The live file is opened first, so that a rotation in between repeats no line and loses none.
         let live = File::open(path);
         let opened = live.as_ref().ok().and_then(|file| identity(file.metadata()));
-        let mut rotated = Self::rotated(path).map_err(failed)?;
+        let mut rotated = rotated::list(path).map_err(failed)?;
         rotated
             .truncate(rotated.iter().position(|path| identity(fs::metadata(path)) == opened).unwrap_or(rotated.len()));
         let live = match live {
@@ -80,43 +79,6 @@ impl LogSet {
     pub fn newest(mut self) -> Self {
         self.rotated = Vec::from_iter(self.rotated.next_back()).into_iter();
         self
-    }
-
-    /// The files that `path` was rotated to, by us or by logrotate, oldest first.
-    pub(super) fn rotated(path: &Path) -> io::Result<Vec<PathBuf>> {
-        let (Some(dir), Some(name)) = (path.parent(), path.file_name().and_then(|name| name.to_str())) else {
-            return Ok(Vec::new());
-        };
-        let mut found = Vec::new();
-        for entry in fs::read_dir(Path::new(".").join(dir)).into_iter().flatten().flatten() {
-            let file_name = entry.file_name();
-            let suffix = file_name.to_str().and_then(|other| other.strip_prefix(name)?.strip_prefix(['.', '-']));
-            let Some(stamp) = suffix.map(|suffix| suffix.strip_suffix(".gz").unwrap_or(suffix)) else { continue };
-            if !stamp.is_empty() && stamp.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-') {
-                let path = dir.join(&file_name);
-                let mut head = Vec::new();
-                decoded(&path, File::open(&path)?).take(64).read_to_end(&mut head)?;
-                let seq = head
-                    .split(|&byte| byte == b',')
-                    .nth(1)
-                    .and_then(|field| str::from_utf8(field.strip_prefix(b"\"seq\":")?).ok()?.parse::<u64>().ok());
-                found.extend((!head.is_empty()).then_some((seq, entry.metadata()?.mtime(), path)));
-            }
-        }
-        found.sort();
-        Ok(found.into_iter().map(|(_, _, path)| path).collect())
-    }
-
-    /// Where the chain stands at the end of the newest rotated file.
-    pub(super) fn last_rotated_link(path: &Path) -> io::Result<Option<(u64, Digest)>> {
-        let Some(newest) = Self::rotated(path)?.pop() else { return Ok(None) };
-        let mut file = File::open(&newest)?;
-        if is_compressed(&newest) {
-            let mut plain = File::from(rustix::fs::memfd_create("log", rustix::fs::MemfdFlags::CLOEXEC)?);
-            io::copy(&mut decoded(&newest, file), &mut plain)?;
-            file = plain;
-        }
-        last_link(&file, file.metadata()?.len()).map(|(seq, prev, _)| Some((seq, prev)))
     }
 
     /// Bytes on disk read so far.
@@ -145,7 +107,7 @@ impl LogSet {
             }
             if let Some(successor) = &successor {
                 // There may have been several rotations since the last look.
-                let later = Self::rotated(&self.path).map_err(|error| failed(&self.path, error))?;
+                let later = rotated::list(&self.path).map_err(|error| failed(&self.path, error))?;
                 let is = |path: &PathBuf, file: &File| identity(fs::metadata(path)) == identity(file.metadata());
                 let between = later
                     .into_iter()
@@ -243,33 +205,4 @@ impl<'a> Iterator for Lines<'a> {
         self.number += 1;
         Some((self.number - 1, line))
     }
-}
-
-impl Record {
-    pub fn parse(line: &[u8]) -> Result<Self, String> {
-        let text = str::from_utf8(line).map_err(|error| error.to_string())?;
-        let record: Self =
-            serde_json::from_str(text.strip_prefix('\u{feff}').unwrap_or(text)).map_err(|error| error.to_string())?;
-        if record.v > VERSION {
-            Err(format!("it has format version {}; upgrade agent-enforcer to read it", record.v))
-        } else {
-            Ok(record)
-        }
-    }
-
-    /// Whether `line` is the start of a record and no more, as a crash in mid-write leaves it.
-    pub fn is_torn(line: &[u8]) -> bool {
-        // After a power cut, blocks that were never written read as zeros.
-        let written = &line[..line.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)];
-        let starts_right = !line.is_empty() && written.iter().zip(b"{\"v\":").all(|(found, wanted)| found == wanted);
-        starts_right && serde_json::from_slice::<serde::de::IgnoredAny>(written).is_err_and(|error| error.is_eof())
-    }
-}
-
-fn is_compressed(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension == "gz")
-}
-
-fn decoded(path: &Path, file: File) -> Box<dyn Read + Send> {
-    if is_compressed(path) { Box::new(flate2::read::MultiGzDecoder::new(file)) } else { Box::new(file) }
 }

@@ -120,6 +120,25 @@ pub enum Alert {
 }
 
 impl Record {
+    pub fn parse(line: &[u8]) -> Result<Self, String> {
+        let text = str::from_utf8(line).map_err(|error| error.to_string())?;
+        let record: Self =
+            serde_json::from_str(text.strip_prefix('\u{feff}').unwrap_or(text)).map_err(|error| error.to_string())?;
+        if record.v > VERSION {
+            Err(format!("it has format version {}; upgrade agent-enforcer to read it", record.v))
+        } else {
+            Ok(record)
+        }
+    }
+
+    /// Whether `line` is the start of a record and no more, as a crash in mid-write leaves it.
+    pub fn is_torn(line: &[u8]) -> bool {
+        // After a power cut, blocks that were never written read as zeros.
+        let written = &line[..line.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)];
+        let starts_right = !line.is_empty() && written.iter().zip(b"{\"v\":").all(|(found, wanted)| found == wanted);
+        starts_right && serde_json::from_slice::<serde::de::IgnoredAny>(written).is_err_and(|error| error.is_eof())
+    }
+
     /// How many attempts the line stands for.
     pub fn attempts(&self) -> u64 {
         self.count.unwrap_or(1)

@@ -10,7 +10,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Digest, LogSet, Record, reader::MAX_LINE_BYTES};
+use super::{Digest, Record, reader::MAX_LINE_BYTES, rotated};
 use crate::sys::identity;
 
 /// Anyone who can read a log can lock it. Past this wait the write fails, and is counted as lost.
@@ -140,7 +140,7 @@ impl Log {
             name.push("0");
         }
         fs::rename(&self.path, name)?;
-        let rotated = LogSet::rotated(&self.path)?;
+        let rotated = rotated::list(&self.path)?;
         // The newest stays whatever `keep` says: the next line chains from it.
         let excess = rotation.keep.map_or(0, |keep| rotated.len().saturating_sub(keep.max(1)));
         rotated[..excess].iter().try_for_each(fs::remove_file)
@@ -160,7 +160,7 @@ impl Tail {
                 // The torn line stays as it is, and the chain goes on from it.
                 self.file.write_all(b"\n")?;
             }
-        } else if let Some((seq, prev)) = LogSet::last_rotated_link(path)?.filter(|(seq, _)| *seq > self.seq) {
+        } else if let Some((seq, prev)) = rotated::last_link(path)?.filter(|(seq, _)| *seq > self.seq) {
             (self.seq, self.prev) = (seq, prev);
         }
         self.end = Some(self.file.metadata()?.len());

@@ -3,7 +3,6 @@
 use std::{io::Write, path::PathBuf};
 
 use anyhow::{Context, anyhow};
-use jiff::Timestamp;
 
 use super::{
     Outcome, output,
@@ -11,7 +10,7 @@ use super::{
     usage,
 };
 use crate::{
-    contract::{Bundle, Host, World, parse_url},
+    contract::{Bundle, Host, World, parse_url, values},
     review::{diff, reach, tools},
 };
 
@@ -194,8 +193,7 @@ pub fn init(Init { file, agent, allow }: Init) -> Outcome {
     let agent = agent
         .or_else(|| Some(std::env::current_dir().ok()?.file_name()?.to_string_lossy().into_owned()))
         .unwrap_or("my-agent".into());
-    let expires =
-        jiff::tz::Offset::UTC.to_datetime(Timestamp::now() + jiff::SignedDuration::from_hours(90 * 24)).date();
+    let expires = shared::expiry_after(values::duration(shared::USUAL_TERM).map_err(usage)?)?;
     let quoted = |text: &str| toml_edit::Value::from(text).to_string();
     let grant = |destination: &str| {
         format!(

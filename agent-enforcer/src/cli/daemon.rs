@@ -21,7 +21,7 @@ use crate::{
         metrics::{self, Monitor},
         startup,
     },
-    guard::{self, Engine},
+    guard::{self, Engine, Runtimes},
     kernel::Capacity,
 };
 
@@ -74,7 +74,7 @@ pub fn main(args: Args) -> Outcome {
     if let Some(destination) = args.copy_to {
         log = log.copied_to(copy::copier(destination)?);
     }
-    let (runtime, monitor) = (shared::runtime()?, Arc::new(Monitor::default()));
+    let (runtimes, monitor) = (Runtimes::start()?, Arc::new(Monitor::default()));
     let options = guard::Options {
         capacity: Capacity::HOST,
         log: Arc::new(log),
@@ -82,12 +82,12 @@ pub fn main(args: Args) -> Outcome {
         max_pins: args.max_pins,
         observer: Some(monitor.clone()),
     };
-    let engine = Engine::start(options, runtime.handle().clone())?;
+    let engine = Engine::start(options, runtimes.workers())?;
     let service = Service::for_host(engine.clone(), args.policies, args.resolver).map_err(|error| anyhow!(error))?;
     let handler = service.clone();
     let server = Server::start(DAEMON_SOCKET.as_ref(), move |request| handler.handle(request))
         .context("cannot listen on the control socket")?;
-    runtime.spawn(serve_metrics(scraped, monitor.clone(), service.clone()));
+    runtimes.workers().general.spawn(serve_metrics(scraped, monitor.clone(), service.clone()));
     std::thread::spawn(move || monitor.recall(&args.log));
     let alive = |service: &Service| {
         if service.engine.health().0 < STALL {
@@ -95,7 +95,7 @@ pub fn main(args: Args) -> Outcome {
         }
     };
     service.clone().watch(alive).context("cannot watch for cgroups")?;
-    crate::sys::process::release_memory();
+    crate::sys::memory::release();
     tracing::info!("ready, with {}", crate::text::plural(engine.guards().len() as u64, "guard"));
     notify(&[NotifyState::Ready]);
 
@@ -111,7 +111,7 @@ pub fn main(args: Args) -> Outcome {
     // The guards stay in the kernel and go on enforcing; the next daemon adopts them.
     notify(&[NotifyState::Stopping]);
     drop(server);
-    runtime.shutdown_timeout(Duration::from_secs(1));
+    runtimes.stop();
     engine.leave()
 }
 

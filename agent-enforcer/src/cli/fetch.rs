@@ -11,10 +11,7 @@ use crate::{
     account::Account,
     audit::{Journal, Log, Phase, Record, Totals},
     contract::{Bundle, read_text},
-    gateway::{
-        Gateway,
-        fetch::{FetchRequest, Fetched},
-    },
+    gateway::{Gateway, fetch::FetchRequest, fetched::Fetched},
     guard::new_run_id,
     resolver::{Resolver, Source, Unguarded},
 };

@@ -1,8 +1,7 @@
 //! The commands that read the audit log.
 
-use std::{ops::ControlFlow, path::PathBuf, time::Duration};
+use std::{ops::ControlFlow, path::PathBuf};
 
-use anyhow::{Context, anyhow, ensure};
 use jiff::Timestamp;
 
 use super::{
@@ -12,8 +11,8 @@ use super::{
 };
 use crate::{
     audit::{DEFAULT_LOG, Digest, EventKind, Verdict},
-    contract::{Bundle, HostPattern, World, values},
-    review::{drift, learn, query, report, verify},
+    contract::{HostPattern, values},
+    review::{Filter, drift, query, report, verify},
     text::plural,
 };
 
@@ -21,10 +20,10 @@ use crate::{
 pub struct Source {
     /// The audit log; its rotated files are read with it
     #[arg(long, value_name = "FILE", default_value = DEFAULT_LOG)]
-    log: PathBuf,
+    pub log: PathBuf,
     /// Print JSON
     #[arg(long)]
-    json: bool,
+    pub json: bool,
 }
 
 #[derive(clap::Args)]
@@ -97,48 +96,25 @@ pub struct Drift {
     scope: Scope,
 }
 
-#[derive(clap::Args)]
-pub struct Learn {
-    #[command(flatten)]
-    source: Source,
-    #[command(flatten)]
-    scope: Scope,
-    /// Propose only what this contract lacks
-    #[arg(long, value_name = "FILE")]
-    policy: Option<PathBuf>,
-    /// Add the proposals to that file, keeping its comments
-    #[arg(long, requires = "policy")]
-    write: bool,
-    /// How long the proposed grants last
-    #[arg(long = "for", value_name = "TIME", default_value = "90d", value_parser = values::duration)]
-    length: Duration,
-    /// Also propose private addresses
-    #[arg(long)]
-    private: bool,
-    /// Propose a wildcard for three or more hosts of one domain
-    #[arg(long)]
-    wildcards: bool,
-}
-
 fn word<T: Copy>(text: &str, all: &[T], name: fn(T) -> &'static str) -> Result<T, String> {
     values::choice(&text.replace('-', "_"), &all.iter().map(|&value| (name(value), value)).collect::<Vec<_>>())
 }
 
 impl Scope {
-    fn filter(self) -> anyhow::Result<query::Filter> {
+    pub fn filter(self) -> anyhow::Result<Filter> {
         let Self { agent, run_id, since, until } = self;
         match since.zip(until) {
             Some((since, until)) if since > until => {
                 Err(usage(format!("--since {since:.0} is after --until {until:.0}")))
             }
-            _ => Ok(query::Filter { agent, run_id, since, until, ..query::Filter::default() }),
+            _ => Ok(Filter { agent, run_id, since, until, ..Filter::default() }),
         }
     }
 }
 
 pub fn search(Search { source, scope, host, verdict, event, follow }: Search) -> Outcome {
     let hosts = host.map(|host| HostPattern::parse(host.trim())).transpose().map_err(usage)?;
-    let filter = query::Filter { hosts, verdict, event, ..scope.filter()? };
+    let filter = Filter { hosts, verdict, event, ..scope.filter()? };
     let (meter, colour) = (Meter::new(), output::has_colour(&std::io::stdout()));
     let render = |found: &_, line: &[u8], out: &mut Vec<u8>| {
         if source.json {
@@ -244,68 +220,4 @@ pub fn drift(Drift { source, scope }: Drift) -> Outcome {
         ));
     }
     Ok(drift.findings.is_empty())
-}
-
-pub fn learn(Learn { source, scope, policy, write, length, private, wildcards }: Learn) -> Outcome {
-    let mut bundle = policy.as_ref().map(Bundle::file);
-    let existing = bundle.as_mut().map(shared::load).transpose()?;
-    let mut filter = scope.filter()?;
-    if filter.run_id.is_none() {
-        filter.agent = filter.agent.or(existing.as_ref().map(|contract| contract.agent.clone()));
-    }
-    let (meter, now) = (Meter::new(), Timestamp::now());
-    let options = learn::Options { existing: existing.as_ref(), private, wildcards };
-    let learned =
-        learn::run(&source.log, &filter, options, World { now, own: &[] }, &|done, total| meter.show(done, total))?;
-    drop(meter);
-    ensure!(
-        !learned.agents.is_empty(),
-        "the log has no record{}",
-        filter
-            .run_id
-            .or(filter.agent)
-            .map(|name| format!(" of {name:?}; choose with --agent or --run-id"))
-            .unwrap_or_default()
-    );
-    ensure!(
-        learned.agents.len() == 1,
-        "the log has several agents, {:?}; choose with --agent or --run-id",
-        learned.agents
-    );
-    let expires = jiff::tz::Offset::UTC.to_datetime(now + length).date().tomorrow()?;
-    if let (true, Some(path), Some(bundle)) = (write, &policy, &bundle) {
-        let text =
-            learned.add_to(bundle.contents(path).unwrap_or_default(), expires).map_err(|error| anyhow!(error))?;
-        shared::load(&mut Bundle::text(path, &text))
-            .context("the additions do not fit the contract, so it is left as it was")?;
-        replace(path, &text).with_context(|| format!("cannot write {}", path.display()))?;
-        learned.left_out.iter().for_each(|note| output::notice(format_args!("left out: {note}")));
-        output::notice(format_args!(
-            "added {} to {}; fill in each ticket",
-            plural(learned.grants.len() as u64, "grant"),
-            path.display()
-        ));
-    } else if !source.json {
-        let agent = learned.agents.first().filter(|_| existing.is_none());
-        output::text(&learned.to_toml(agent.map(String::as_str), expires).map_err(|error| anyhow!(error))?)?;
-        if existing.is_some() && learned.grants.is_empty() && learned.listen.is_empty() {
-            output::notice("the contract needs no new grant");
-        }
-    }
-    source.json.then(|| output::json(&learned, false)).transpose().map(|_| true)
-}
-
-/// In one step, so that a full disk leaves the contract whole.
-fn replace(path: &std::path::Path, text: &str) -> std::io::Result<()> {
-    use std::os::unix::fs::MetadataExt;
-    let path = path.canonicalize()?;
-    let (old, fresh) = (path.metadata()?, path.with_extension(format!("{:08x}", fastrand::u32(..))));
-    let mut file = std::fs::File::create_new(&fresh)?;
-    // Only root can give a file away, and only root needs to.
-    let _ = std::os::unix::fs::fchown(&file, Some(old.uid()), Some(old.gid()));
-    let written = file
-        .set_permissions(old.permissions())
-        .and_then(|()| std::io::Write::write_all(&mut file, text.as_bytes()))
-        .and_then(|()| std::fs::rename(&fresh, &path));
-    written.inspect_err(|_| drop(std::fs::remove_file(&fresh)))
 }

@@ -17,7 +17,6 @@ use super::{
     Outcome,
     check::{Question, judge},
     fetch::{Fetcher, Settings},
-    shared,
 };
 use crate::{
     contract::{Body, values},
@@ -30,7 +29,7 @@ struct Server(Arc<Fetcher>);
 
 pub fn main(settings: Settings) -> Outcome {
     let fetcher = Arc::new(Fetcher::start(settings)?);
-    let runtime = shared::runtime()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
     let served = runtime.block_on(async {
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let serve =

@@ -1,5 +1,6 @@
 //! Arguments and printing.
 
+mod amend;
 mod check;
 mod contracts;
 mod daemon;
@@ -7,6 +8,7 @@ mod denials;
 mod doctor;
 mod fetch;
 mod hooks;
+mod learn;
 mod logs;
 mod mcp;
 mod operate;
@@ -66,9 +68,9 @@ enum Command {
     /// Check that this host can enforce, and say how to fix what it lacks
     Doctor(doctor::Args),
     /// Open a destination for a while, on a ticket
-    Grant(operate::Grant),
+    Grant(amend::Grant),
     /// End one grant, or all traffic, at once
-    Revoke(operate::Revoke),
+    Revoke(amend::Revoke),
     /// Search the audit log
     Log(logs::Search),
     /// Check the audit log's hash chain
@@ -78,7 +80,7 @@ enum Command {
     /// Find where an agent's denials depart from its history
     Drift(logs::Drift),
     /// Propose the narrowest grants under which a logged run passes
-    Learn(logs::Learn),
+    Learn(learn::Args),
     /// List everything that a contract lets its agent do to one host
     Reach(contracts::Reach),
     /// Show what reach a change to a contract adds or removes
@@ -125,13 +127,13 @@ pub fn main() -> ExitCode {
         Command::Reload => operate::reload(),
         Command::Status(args) => status::main(args),
         Command::Doctor(args) => doctor::main(args),
-        Command::Grant(args) => operate::grant(args),
-        Command::Revoke(args) => operate::revoke(args),
+        Command::Grant(args) => amend::grant(args),
+        Command::Revoke(args) => amend::revoke(args),
         Command::Log(args) => logs::search(args),
         Command::Verify(args) => logs::verify(args),
         Command::Report(args) => logs::report(args),
         Command::Drift(args) => logs::drift(args),
-        Command::Learn(args) => logs::learn(args),
+        Command::Learn(args) => learn::main(args),
         Command::Reach(args) => contracts::reach(args),
         Command::Diff(args) => contracts::diff(args),
         Command::CheckTools(args) => contracts::check_tools(args),

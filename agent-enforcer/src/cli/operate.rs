@@ -1,18 +1,15 @@
-//! `attach`, `detach`, `reload`, `grant` and `revoke`.
+//! `attach`, `detach` and `reload`.
 
 use std::{
     path::{Path, PathBuf},
     process::Command,
-    time::Duration,
 };
 
-use anyhow::{Context, Result, bail, ensure};
-use jiff::Timestamp;
+use anyhow::{Context, Result, ensure};
 
-use super::{Exit, Outcome, output, shared, usage};
+use super::{Exit, Outcome, output, shared};
 use crate::{
-    contract::{Destination, Expiry, Extra, Ticket, values},
-    control::{self, Action, Amended, Attachment, Change, DAEMON_SOCKET, Guarded, Reloaded, Request, Scope},
+    control::{self, Attachment, DAEMON_SOCKET, Guarded, Reloaded, Request},
     gateway::{desk, trust},
     guard::Origin,
     kernel::cgroup::Cgroup,
@@ -21,9 +18,6 @@ use crate::{
 
 /// Where the drop-in's `EnvironmentFile` looks.
 const UNIT_DIRS: &str = "/run/agent-enforcer-units";
-
-/// Longer needs belong in the contract, where they are reviewed.
-const LONGEST_GRANT: Duration = Duration::from_secs(30 * 86_400);
 
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
@@ -58,44 +52,6 @@ pub struct Attach {
     /// For the systemd drop-in: the unit is starting, and this command is its first
     #[arg(long, requires = "unit")]
     starting: bool,
-}
-
-#[derive(clap::Args)]
-#[group(required = true, multiple = false)]
-pub struct Whom {
-    /// Every run of this agent, now and later
-    #[arg(long, value_name = "NAME")]
-    agent: Option<String>,
-    /// One run
-    #[arg(long, value_name = "ID")]
-    run_id: Option<String>,
-}
-
-#[derive(clap::Args)]
-pub struct Grant {
-    /// A destination, in any form that a contract takes
-    #[arg(value_name = "DEST")]
-    destination: String,
-    #[command(flatten)]
-    whom: Whom,
-    /// How long it lasts, up to 30 days
-    #[arg(long = "for", value_name = "TIME", default_value = "1h", value_parser = values::duration)]
-    length: Duration,
-    /// The ticket or the reason
-    #[arg(long, value_name = "TEXT")]
-    justification: String,
-}
-
-#[derive(clap::Args)]
-pub struct Revoke {
-    #[command(flatten)]
-    whom: Whom,
-    /// The id of one grant; without it, all traffic ends
-    #[arg(long, value_name = "ID")]
-    rule: Option<String>,
-    /// Lift the same revocation
-    #[arg(long)]
-    undo: bool,
 }
 
 fn ask<T: serde::de::DeserializeOwned>(request: Request) -> Result<T> {
@@ -164,11 +120,7 @@ fn attach_to(Attach { agent, selector, run_id, share_socket, force, starting }: 
 
 fn write_environment(dir: &Path, guarded: &Guarded) -> std::io::Result<()> {
     std::fs::create_dir_all(dir)?;
-    let mut variables: Vec<_> = desk::ENVIRONMENT
-        .into_iter()
-        .chain([("AGENT_ENFORCER_RUN_ID", &*guarded.run_id)])
-        .map(|(name, value)| (name, value.into()))
-        .collect();
+    let mut variables = desk::environment(Some(&guarded.run_id));
     if let Some(certificate) = &guarded.certificate {
         trust::write(dir, certificate, trust::host_roots().iter().cloned())?;
         variables.extend(trust::environment(dir, std::env::var_os("JAVA_TOOL_OPTIONS").as_deref()));
@@ -204,68 +156,4 @@ pub fn reload() -> Outcome {
         plural(reloaded.changed_guards as u64, "guard")
     ))?;
     Ok(reloaded.problems.is_empty())
-}
-
-pub fn grant(Grant { destination, whom, length, justification }: Grant) -> Outcome {
-    Destination::parse(&destination).map_err(usage)?;
-    if justification.trim().is_empty() || length > LONGEST_GRANT {
-        return Err(usage("an emergency grant needs a justification, and lasts 30 days at most"));
-    }
-    let end = Timestamp::from_millisecond((Timestamp::now() + length).as_millisecond())?;
-    let id = format!("emergency-{:06x}", fastrand::u32(..1 << 24));
-    let ticket = Ticket {
-        id: id.clone(),
-        expires_at: Expiry::At(end),
-        requested_by: Some(shared::operator()),
-        justification: Some(justification),
-        ..Ticket::default()
-    };
-    amend(
-        whom,
-        Action::Grant(Extra { destination: destination.clone(), ticket }),
-        &format!("granted {destination} until {end:.0} as rule {id}"),
-    )
-}
-
-pub fn revoke(Revoke { whom, rule, undo }: Revoke) -> Outcome {
-    let what = rule.as_ref().map_or("all traffic".into(), |rule| format!("grant {rule:?}"));
-    if undo {
-        amend(whom, Action::Restore(rule), &format!("restored {what}"))
-    } else {
-        amend(whom, Action::Revoke(rule), &format!("revoked {what}"))
-    }
-}
-
-fn amend(whom: Whom, action: Action, done: &str) -> Outcome {
-    let scope = whom.agent.map_or_else(|| Scope::Run(whom.run_id.unwrap_or_default()), Scope::Agent);
-    let is_undo = matches!(action, Action::Restore(_));
-    let replies = control::broadcast::<Amended>(&Request::Amend(Change {
-        scope: scope.clone(),
-        action,
-        by: shared::operator(),
-    }))?;
-    let (mut all, mut is_whole) = (Amended::default(), true);
-    for reply in replies {
-        match reply {
-            Ok(Amended { runs, is_kept }) => {
-                all = Amended { runs: [all.runs, runs].concat(), is_kept: all.is_kept || is_kept }
-            }
-            Err(error) => is_whole = (output::notice(error), false).1,
-        }
-    }
-    match (all.runs.is_empty() && !all.is_kept, is_whole, scope) {
-        (false, ..) => output::line(format_args!(
-            "{done}, for {}{}",
-            plural(all.runs.len() as u64, "run"),
-            if all.is_kept { " and any later one" } else { "" }
-        ))
-        .map(|()| is_whole),
-        (true, false, _) => Ok(false),
-        (true, true, _) if is_undo => {
-            bail!("there is no such revocation; give the same --agent, --run-id and --rule as when revoking")
-        }
-        (true, true, Scope::Agent(name) | Scope::Run(name)) => {
-            bail!("no guard or contract that can be reached is for {name:?}; `agent-enforcer status` lists them")
-        }
-    }
 }

@@ -18,7 +18,7 @@ use crate::{
     control::{self, DAEMON_SOCKET, Guarded, Request, Server},
     daemon::{Service, startup},
     gateway::trust,
-    guard::{self, Engine, Origin, Spec, Summary},
+    guard::{self, Engine, Origin, Runtimes, Spec, Summary},
     kernel::Capacity,
     launch::{self, Caller, Go, Launch, Plan, User},
     resolver::Source,
@@ -239,8 +239,8 @@ impl Backend {
         }
         startup::raise_file_limit();
         let log = own_log.map_or_else(|| Log::open(DEFAULT_LOG.as_ref(), Some(Rotation::DEFAULT)).map(Arc::new), Ok)?;
-        // It ends with the process, which spares the wait for its threads.
-        let runtime = Box::leak(Box::new(shared::runtime()?));
+        // They end with the process, which spares the wait for their threads.
+        let runtimes = std::mem::ManuallyDrop::new(Runtimes::start()?);
         let options = guard::Options {
             capacity: Capacity::ONE_RUN,
             log,
@@ -248,7 +248,7 @@ impl Backend {
             max_pins: guard::DEFAULT_MAX_PINS,
             observer: None,
         };
-        let engine = Engine::start(options, runtime.handle().clone())?;
+        let engine = Engine::start(options, runtimes.workers())?;
         let _held = engine.share_contract(&spec.bundle, contract);
         let service = Service::for_one_run(engine).map_err(|error| anyhow!(error))?;
         let guarded = service.run(spec).map_err(|error| anyhow!(error))?;

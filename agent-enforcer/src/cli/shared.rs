@@ -3,6 +3,7 @@
 use std::{
     net::{IpAddr, SocketAddr},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use anyhow::{Result, anyhow, bail};
@@ -54,6 +55,14 @@ pub fn load(bundle: &mut Bundle) -> Result<Contract> {
     ))
 }
 
+/// How long a grant that we write for the user lasts.
+pub const USUAL_TERM: &str = "90d";
+
+/// The first date by whose start `term` has passed.
+pub fn expiry_after(term: Duration) -> Result<jiff::civil::Date> {
+    Ok(jiff::tz::Offset::UTC.to_datetime(Timestamp::now() + term).date().tomorrow()?)
+}
+
 pub fn resolver(text: &str) -> Result<SocketAddr, String> {
     let address =
         text.parse().or_else(|_| text.trim_matches(['[', ']']).parse().map(|address: IpAddr| (address, 53).into()));
@@ -74,15 +83,6 @@ pub fn past(text: &str) -> Result<Timestamp, String> {
         .ok()
         .and_then(|length| Timestamp::now().checked_sub(length).ok());
     values::instant(text).or_else(|error| ago.ok_or(format!("{error}; or give a time before now, such as 2h or 7d")))
-}
-
-pub fn runtime() -> Result<tokio::runtime::Runtime> {
-    let workers = crate::threads::cores().clamp(2, 16);
-    Ok(tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(workers)
-        .thread_name("worker")
-        .enable_all()
-        .build()?)
 }
 
 /// The person behind sudo.

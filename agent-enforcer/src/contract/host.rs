@@ -114,6 +114,15 @@ impl Host {
             Self::Name(name) => name.is_localhost().then_some(Ipv4Addr::LOCALHOST.into()),
         }
     }
+
+    /// The pattern that covers this host alone.
+    pub(super) fn pattern(&self) -> HostPattern {
+        match self {
+            Self::Name(name) if !name.is_localhost() => HostPattern::Exact(name.clone()),
+            Self::Name(_) => HostPattern::Range(IpAddr::from(Ipv4Addr::LOCALHOST).into()),
+            Self::Address(address) => HostPattern::Range(judged(*address).into()),
+        }
+    }
 }
 
 /// As in a URL, with brackets around IPv6.
@@ -178,11 +187,7 @@ impl HostPattern {
     }
 
     pub fn matches(&self, host: &Host) -> bool {
-        match (host.literal(), host) {
-            (Some(address), _) => self.covers(&Self::Range(address.into())),
-            (None, Host::Name(name)) => self.covers(&Self::Exact(name.clone())),
-            (None, Host::Address(_)) => false,
-        }
+        self.covers(&host.pattern())
     }
 
     /// Whether every host of `other` is one of these.

@@ -12,6 +12,7 @@ use super::{Contract, DenyEntry, Destination, Grant, Host, HostName, HostPattern
 pub(super) struct Index {
     pub grants: ByHost<Tier>,
     deny: ByHost<Option<usize>>,
+    expected: ByHost<Vec<Ports>>,
 }
 
 /// The grants of one host pattern.
@@ -95,8 +96,9 @@ impl<T: Default> ByHost<T> {
 }
 
 impl Index {
-    pub fn new(grants: &[Grant], deny: &[DenyEntry]) -> Self {
+    pub fn new(Contract { grants, deny, expected_denials, .. }: &Contract) -> Self {
         let mut index = Self::default();
+        expected_denials.iter().for_each(|expected| index.expected.entry(&expected.host).push(expected.ports));
         for (at, entry) in deny.iter().enumerate() {
             for host in &entry.hosts {
                 index.deny.entry(host).get_or_insert(at);
@@ -147,6 +149,12 @@ impl Contract {
     /// Whether some grant has `name` itself, not under a wildcard.
     pub fn names_exactly(&self, name: &HostName) -> bool {
         self.index.grants.exact.contains_key(name)
+    }
+
+    /// Whether `expected_denials` names this host. A DNS query has no port.
+    pub fn expects_denial(&self, host: &Host, port: Option<u16>) -> bool {
+        let mut named = self.index.expected.covering(&host.pattern()).into_iter().flatten();
+        named.any(|ports| port.is_none_or(|port| ports.contains(port)))
     }
 
     pub fn denying(&self, host: &Host) -> Option<&DenyEntry> {

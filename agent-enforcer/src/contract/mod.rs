@@ -5,10 +5,12 @@ mod bundle;
 pub mod compile;
 mod decide;
 mod destination;
+mod forbid;
 mod grant;
 mod host;
 mod index;
 mod issue;
+mod keys;
 mod lint;
 mod parse;
 mod path;
@@ -143,13 +145,6 @@ impl Contract {
     /// Whether audit mode lets a refusal pass.
     pub fn excuses(&self, reason: Reason) -> bool {
         self.mode == Mode::Audit && reason.yields_to_audit()
-    }
-
-    /// Whether `expected_denials` names this host. A DNS query has no port.
-    pub fn expects_denial(&self, host: &Host, port: Option<u16>) -> bool {
-        self.expected_denials
-            .iter()
-            .any(|expected| expected.host.matches(host) && port.is_none_or(|port| expected.ports.contains(port)))
     }
 
     /// The first instant after `now` at which a grant ends.

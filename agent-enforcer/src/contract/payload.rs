@@ -5,9 +5,9 @@ use std::fmt;
 use http::{HeaderMap, header};
 use percent_encoding::percent_decode_str;
 use regex::bytes::RegexSet;
-use serde::de::{DeserializeSeed, Error, MapAccess, SeqAccess, Visitor};
+use serde::de::{Deserialize, Error, MapAccess, SeqAccess, Visitor};
 
-use super::{Request, path::decode_fully};
+use super::{Request, forbid};
 
 /// The most that the gateway holds back for a schema or a pattern, and the limit where a class sets none.
 pub const MAX_HELD_BYTES: u64 = 64 << 20;
@@ -155,32 +155,16 @@ impl PayloadClass {
             return Ok(());
         }
         self.search("the body", body)?;
-        // JSON hides text behind escapes, and a repeated key from the schema.
-        let mut parser = serde_json::Deserializer::from_slice(body);
-        let walked = Walk(self).deserialize(&mut parser).and_then(|()| parser.end());
-        match (walked, &self.schema) {
-            (Err(error), _) if error.is_data() => Err(error.to_string()),
-            (Err(error), Some(_)) => Err(format!("the body is not JSON: {error}")),
-            (Err(error), None) if error.to_string().starts_with("recursion limit") => {
-                Err("the body nests too deeply to check".into())
-            }
-            (_, None) => Ok(()),
-            (Ok(()), Some((_, schema))) => {
-                let value = serde_json::from_slice(body).map_err(|error| error.to_string())?;
-                schema.validate(&value).map_err(|error| format!("the body fails the schema at {}", error.schema_path()))
-            }
-        }
+        let Some((_, schema)) = &self.schema else { return Ok(()) };
+        // The schema would see one of a repeated key's values, and the origin perhaps the other.
+        let value = serde_json::from_slice(body).and_then(|UniqueKeys| serde_json::from_slice(body));
+        let value = value.map_err(|error| format!("the body is not plain JSON: {error}"))?;
+        schema.validate(&value).map_err(|error| format!("the body fails the schema at {}", error.schema_path()))
     }
 
-    /// Looks for forbidden patterns in `text` as it is, and as a URL or a form would decode it.
     fn search(&self, what: &str, text: &[u8]) -> Result<(), String> {
-        let Some(forbid) = &self.forbid else { return Ok(()) };
-        let mut found = forbid.is_match(text);
-        if !found && memchr::memchr2(b'%', b'+', text).is_some() {
-            let spaced: Vec<u8> = text.iter().map(|&byte| if byte == b'+' { b' ' } else { byte }).collect();
-            found = forbid.is_match(&decode_fully(text)) || forbid.is_match(&decode_fully(&spaced));
-        }
-        if found { Err(format!("{what} matches a forbidden pattern")) } else { Ok(()) }
+        let is_found = self.forbid.as_ref().is_some_and(|patterns| forbid::is_found(patterns, text));
+        if is_found { Err(format!("{what} matches a forbidden pattern")) } else { Ok(()) }
     }
 }
 
@@ -191,53 +175,44 @@ fn within(what: &str, size: u64, limit: Option<u64>) -> Result<(), String> {
     }
 }
 
-/// Visits every string of a JSON document.
-#[derive(Clone, Copy)]
-struct Walk<'a>(&'a PayloadClass);
+/// Any JSON document in which no object has a key twice.
+struct UniqueKeys;
 
-impl<'de> DeserializeSeed<'de> for Walk<'_> {
-    type Value = ();
-
-    fn deserialize<D: serde::Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
-        deserializer.deserialize_any(self)
+impl<'de> Deserialize<'de> for UniqueKeys {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self)
     }
 }
 
-macro_rules! ignore {
+macro_rules! accept {
     ($($method:ident($($kind:ty)?),)*) => {$(
-        fn $method<E>(self $(, _: $kind)?) -> Result<(), E> {
-            Ok(())
+        fn $method<E>(self $(, _: $kind)?) -> Result<Self, E> {
+            Ok(self)
         }
     )*};
 }
 
-impl<'de> Visitor<'de> for Walk<'_> {
-    type Value = ();
+impl<'de> Visitor<'de> for UniqueKeys {
+    type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("JSON")
     }
 
-    ignore! { visit_unit(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), }
+    accept! { visit_unit(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str), }
 
-    fn visit_str<E: Error>(self, text: &str) -> Result<(), E> {
-        self.0.search("the body", text.as_bytes()).map_err(E::custom)
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self, A::Error> {
+        while let Some(Self) = items.next_element()? {}
+        Ok(self)
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
-        while items.next_element_seed(self)?.is_some() {}
-        Ok(())
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Self, A::Error> {
         let mut keys = std::collections::HashSet::new();
-        while let Some(key) = entries.next_key::<String>()? {
-            self.visit_str(&key)?;
-            if !keys.insert(key) && self.0.schema.is_some() {
-                return Err(A::Error::custom("the body repeats a key"));
+        while let Some((key, Self)) = entries.next_entry::<String, Self>()? {
+            if !keys.insert(key) {
+                return Err(A::Error::custom("a key is repeated"));
             }
-            entries.next_value_seed(self)?;
         }
-        Ok(())
+        Ok(self)
     }
 }

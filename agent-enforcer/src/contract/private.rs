@@ -65,6 +65,13 @@ const NAMES: &[&str] = &["metadata.google.internal", "metadata.goog", "kubernete
 static BLOCKS: LazyLock<Vec<IpNet>> =
     LazyLock::new(|| METADATA.iter().chain(SPECIAL).map(|text| text.parse().expect("a valid range")).collect());
 
+/// Whether any block has addresses that start so. Most public addresses need no other look.
+static FIRST_BYTES: LazyLock<[bool; 512]> = LazyLock::new(|| {
+    let mut bytes = [false; 512];
+    BLOCKS.iter().for_each(|block| bytes[first_byte(block.network())..=first_byte(block.broadcast())].fill(true));
+    bytes
+});
+
 /// Every private block, given the host's own addresses.
 pub fn blocks(own: &[IpAddr]) -> impl Iterator<Item = IpNet> {
     BLOCKS.iter().copied().chain(own.iter().map(|&address| super::host::judged(address).into()))
@@ -73,7 +80,16 @@ pub fn blocks(own: &[IpAddr]) -> impl Iterator<Item = IpNet> {
 /// The private block that holds all of `range`. A granted range opens `range` only from inside
 /// that block, so `0.0.0.0/0` opens nothing private and `169.254.0.0/16` no metadata service.
 pub fn block_around(range: IpNet, own: &[IpAddr]) -> Option<IpNet> {
-    blocks(own).find(|block| block.contains(&range))
+    let passed_over = if FIRST_BYTES[first_byte(range.addr())] { 0 } else { BLOCKS.len() };
+    blocks(own).skip(passed_over).find(|block| block.contains(&range))
+}
+
+/// IPv6 counts on from IPv4.
+fn first_byte(address: IpAddr) -> usize {
+    match address {
+        IpAddr::V4(v4) => v4.octets()[0].into(),
+        IpAddr::V6(v6) => 256 + usize::from(v6.octets()[0]),
+    }
 }
 
 pub fn is_private(address: IpAddr, own: &[IpAddr]) -> bool {

@@ -14,11 +14,7 @@ use rustix::{
 
 use crate::{
     guard::open_sockets,
-    kernel::{
-        Kernel,
-        cgroup::{self, Cgroup},
-        netns::Netns,
-    },
+    kernel::{self, Kernel, cgroup::Cgroup, netns::Netns},
     text::printable,
 };
 
@@ -172,11 +168,11 @@ impl Process {
             .ancestors()
             .skip(1)
             .any(|above| fs::metadata(above.join("cgroup.procs")).is_ok_and(|file| self.may_write(&file)));
-        let shows_more = |mount: &cgroup::Mount| {
+        let shows_more = |mount: &kernel::Mount| {
             mount.kind == "cgroup2"
                 && !mount.root.starts_with(cgroup.name())
                 && (mount.is_writable || !self.has_seccomp)
         };
-        owns_above && cgroup::mounts(self.pid).is_ok_and(|mounts| mounts.iter().any(shows_more))
+        owns_above && kernel::mounts(self.pid).is_ok_and(|mounts| mounts.iter().any(shows_more))
     }
 }

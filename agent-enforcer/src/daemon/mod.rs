@@ -129,7 +129,7 @@ impl Service {
         state.patterns.forget_failures();
         self.follow_patterns(state, None);
         reloaded.problems.extend(state.problems(&self.engine));
-        crate::sys::process::release_memory();
+        crate::sys::memory::release();
         Ok(reloaded)
     }
 

@@ -1,26 +1,12 @@
 //! A steered connection: learns what it speaks, then splices it or serves its requests.
 
-use std::{
-    convert::Infallible,
-    io::Cursor,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{io::Cursor, sync::Arc, time::Duration};
 
 use agent_enforcer_common::{
     DECOY, EventKind, Flow, Reason,
     hello::{Reader, Status},
 };
 use bytemuck::Zeroable;
-use http::Request;
-use hyper::{body::Incoming, service::service_fn};
-use hyper_util::{
-    rt::{TokioExecutor, TokioIo, TokioTimer},
-    server::conn::auto,
-};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::TcpStream,
@@ -28,10 +14,12 @@ use tokio::{
 };
 
 use super::{
-    Failure, Gateway,
+    BUFFER_BYTES, Failure, Gateway,
+    dial::{Route, within_connect_time},
+    headers::MAX_HEAD_BYTES,
     lease::{Lease, Purpose},
-    origin::{Route, within_connect_time},
-    proxy::{Client, Reply},
+    proxy::Client,
+    serve::{Fault, HEAD_TIME, serve_http},
     tunnel::{self, Filters},
 };
 use crate::{
@@ -43,15 +31,6 @@ use crate::{
 /// For a client's first bytes, and again for its TLS handshake.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 
-/// For a request's head. It also ends a connection that is idle between requests.
-const HEAD_TIME: Duration = Duration::from_secs(75);
-
-pub(super) const MAX_HEAD_BYTES: usize = 64 << 10;
-
-/// The most that hyper buffers for one HTTP/1 connection, each way. A head must fit too.
-pub(super) const BUFFER_BYTES: usize = 256 << 10;
-
-const MAX_STREAMS: u32 = 128;
 const TLS_HANDSHAKE: u8 = 22;
 
 type Denied = Refusal<'static>;
@@ -62,7 +41,7 @@ impl Gateway {
         match timeout(HANDSHAKE_TIME, read_opening(&mut stream)).await {
             // Clients open connections ahead of need, and drop those that lose a race.
             Ok(Ok(Opening::Nothing)) => {}
-            Ok(Ok(Opening::Plain)) => self.serve_requests(stream, Client { flow, tls: None }).await,
+            Ok(Ok(Opening::Plain)) => self.serve_requests(stream, Client::new(flow, None)).await,
             Ok(Ok(Opening::Hello(bytes, reader))) => self.serve_tls(stream, flow, bytes, reader).await,
             Ok(Err(refusal)) => deny(EventKind::Tls, refusal),
             Err(_) => self.note_trouble(
@@ -109,7 +88,10 @@ impl Gateway {
         let (from_client, to_client) = stream.into_split();
         let stream = tokio::io::join(Cursor::new(hello).chain(from_client), to_client);
         match timeout(HANDSHAKE_TIME, tokio_rustls::TlsAcceptor::from(config).accept(stream)).await {
-            Ok(Ok(stream)) => self.serve_requests(stream, Client { flow, tls: Some(target.host) }).await,
+            Ok(Ok(mut stream)) => {
+                stream.get_mut().1.set_buffer_limit(Some(BUFFER_BYTES));
+                self.serve_requests(stream, Client::new(flow, Some(target.host))).await;
+            }
             Ok(Err(error)) => {
                 let is_ours = matches!(
                     error.get_ref().and_then(|inner| inner.downcast_ref()),
@@ -194,47 +176,6 @@ impl Gateway {
         let attempt = host.into_iter().fold(Attempt::of_flow(event, flow), Attempt::to);
         self.account.note(Attempt { reason: Some(Reason::Timeout), detail: Some(detail), ..attempt });
     }
-}
-
-pub(super) enum Fault {
-    Malformed(String),
-    Slow,
-}
-
-/// Serves HTTP/1.1 or HTTP/2 until the connection ends. Returns what the client did wrong, if anything.
-pub(super) async fn serve_http<F: Future<Output = Reply> + Send + 'static>(
-    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    respond: impl Fn(Request<Incoming>) -> F + Send + Sync + 'static,
-) -> Option<Fault> {
-    let mut builder = auto::Builder::new(TokioExecutor::new());
-    builder
-        .http1()
-        .timer(TokioTimer::new())
-        .header_read_timeout(HEAD_TIME)
-        .max_buf_size(BUFFER_BYTES)
-        .auto_date_header(false);
-    builder
-        .http2()
-        .timer(TokioTimer::new())
-        .max_concurrent_streams(MAX_STREAMS)
-        .max_header_list_size(MAX_HEAD_BYTES as u32)
-        .auto_date_header(false);
-    let has_asked = Arc::new(AtomicBool::new(false));
-    let flag = has_asked.clone();
-    let service = service_fn(move |request| {
-        flag.store(true, Relaxed);
-        let reply = respond(request);
-        async { Ok::<_, Infallible>(reply.await) }
-    });
-    let mut serving = std::pin::pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
-    // hyper's own timer starts only once it knows the version, and HTTP/2 has none.
-    let error = match timeout(HEAD_TIME, &mut serving).await {
-        Ok(served) => served.err()?,
-        Err(_) if !has_asked.load(Relaxed) => return Some(Fault::Slow),
-        Err(_) => serving.await.err()?,
-    };
-    let error = error.downcast_ref::<hyper::Error>()?;
-    (error.is_parse() || error.is_parse_too_large()).then(|| Fault::Malformed(error.to_string()))
 }
 
 enum Opening {

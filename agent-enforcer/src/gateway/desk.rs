@@ -1,9 +1,9 @@
 //! The endpoint at which a workload asks what was denied, and calls the fetch tool. Agent and run
 //! are those of the guard that the kernel steered the connection to; the caller has no say.
 
-use std::{sync::Arc, time::Duration};
+use std::{ffi::OsString, net::IpAddr, sync::Arc, time::Duration};
 
-use agent_enforcer_common::Who;
+use agent_enforcer_common::{DESK, Who};
 use http::{Method, Request, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
@@ -12,18 +12,11 @@ use tokio::net::TcpStream;
 
 use super::{
     Gateway,
-    connection::serve_http,
-    fetch::{Code, FetchError, FetchRequest, Fetched},
-    proxy::{Reply, json_reply},
+    fetch::FetchRequest,
+    fetched::{Code, FetchError, Fetched},
+    serve::{Reply, json_reply, serve_http},
 };
 use crate::audit::Denial;
-
-pub const DENIALS_URL: &str = "http://127.0.0.77/denials";
-pub const FETCH_URL: &str = "http://127.0.0.77/fetch";
-
-/// What a guarded workload finds in its environment.
-pub const ENVIRONMENT: [(&str, &str); 2] =
-    [("AGENT_ENFORCER_DENIALS_URL", DENIALS_URL), ("AGENT_ENFORCER_FETCH_URL", FETCH_URL)];
 
 const MAX_CALL_BYTES: usize = 4 << 20;
 const CALL_TIME: Duration = Duration::from_secs(60);
@@ -39,8 +32,19 @@ pub struct Denials {
 /// Brings the journal up to date with the kernel. It may block.
 pub type Settle = Arc<dyn Fn() + Send + Sync>;
 
+/// What a guarded workload finds in its environment. A container's run has no id yet when that is set.
+pub fn environment(run_id: Option<&str>) -> Vec<(&'static str, OsString)> {
+    let url = |path| format!("http://{}/{path}", IpAddr::from(DESK)).into();
+    let urls = [("AGENT_ENFORCER_DENIALS_URL", url("denials")), ("AGENT_ENFORCER_FETCH_URL", url("fetch"))];
+    urls.into_iter().chain(run_id.map(|id| ("AGENT_ENFORCER_RUN_ID", id.into()))).collect()
+}
+
 pub async fn serve(gateway: Arc<Gateway>, stream: TcpStream, who: Who, settle: Settle) {
-    serve_http(stream, move |request| respond(gateway.clone(), request, who, settle.clone())).await;
+    serve_http(stream, move |request| {
+        let reply = respond(gateway.clone(), request, who, settle.clone());
+        async { Ok(reply.await) }
+    })
+    .await;
 }
 
 async fn respond(gateway: Arc<Gateway>, request: Request<Incoming>, who: Who, settle: Settle) -> Reply {

@@ -2,15 +2,16 @@
 
 use std::{
     pin::Pin,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     task::{Context, Poll, ready},
 };
 
 use agent_enforcer_common::Reason;
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
+use tokio::sync::OwnedSemaphorePermit;
 
-use super::{Failure, inflate::Inflater, lease::Lease, origin::Loan, scrub::Scrubber};
+use super::{Failure, inflate::Inflater, lease::Lease, pool::Loan, scrub::Scrubber};
 
 pub(super) struct Download {
     pub lease: Arc<Lease>,
@@ -18,6 +19,7 @@ pub(super) struct Download {
     body: Option<Incoming>,
     /// Goes back to the pool when the body has been read to its end.
     loan: Option<Loan>,
+    _turn: OwnedSemaphorePermit,
     pub limit: Option<u64>,
     pub inflater: Option<Box<Inflater>>,
     pub scrubber: Option<Scrubber>,
@@ -27,26 +29,28 @@ pub(super) struct Download {
 }
 
 impl Download {
-    pub fn new(lease: Arc<Lease>, body: Incoming, loan: Loan) -> Self {
+    pub fn new(lease: Arc<Lease>, body: Incoming, loan: Loan, turn: OwnedSemaphorePermit) -> Self {
         let mut download = Self {
             lease,
             body: Some(body),
             loan: Some(loan),
+            _turn: turn,
             limit: None,
             inflater: None,
             scrubber: None,
             trailers: None,
             ended: None,
         };
-        download.note_end();
+        download.note_end(0);
         download
     }
 
     /// hyper stops polling once it has the declared length, so the end is looked for after each frame.
-    fn note_end(&mut self) {
+    fn note_end(&mut self, last_bytes: usize) {
         if self.body.as_ref().is_none_or(Body::is_end_stream) {
             self.body = None;
-            self.loan.take().into_iter().for_each(Loan::give_back);
+            let bytes = self.lease.bytes_in.load(Relaxed) + last_bytes as u64;
+            self.loan.take().into_iter().for_each(|loan| loan.give_back(&self.lease.purpose.target, bytes));
         }
     }
 
@@ -61,7 +65,7 @@ impl Download {
                 self.lease
                     .exceed_response(Reason::ResponseTooLarge, format!("the response is larger than {limit} bytes"))?;
             }
-            let data = self.scrubber.as_mut().map_or(data.clone(), |scrubber| scrubber.data(&data));
+            let data = self.scrubber.as_mut().map(|scrubber| scrubber.data(&data)).unwrap_or(data);
             if !data.is_empty() {
                 return Poll::Ready(Ok(Some(Frame::data(data))));
             }
@@ -96,7 +100,7 @@ impl Download {
             let frame =
                 frame.transpose().map_err(|error| Failure::transport("the origin's response broke off", &error))?;
             self.body.take_if(|_| frame.is_none());
-            self.note_end();
+            self.note_end(frame.as_ref().and_then(Frame::data_ref).map_or(0, Bytes::len));
             match (frame.map(Frame::into_data), &mut self.inflater) {
                 (Some(Ok(data)), Some(inflater)) => inflater.push(data),
                 (Some(Ok(data)), None) => return Poll::Ready(Ok(Some(data))),

@@ -7,26 +7,29 @@ use std::{
 };
 
 use agent_enforcer_common::{EventKind, Reason, Who, protocol};
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, header};
+use http::{HeaderMap, HeaderValue, Method, Response, header};
 use hyper::body::Body as _;
 
 use super::{
-    Failure, Gateway,
+    BUFFER_BYTES, Failure, Gateway,
+    dial::Route,
     download::Download,
-    inflate::Inflater,
+    headers::header_bytes,
     lease::{Lease, Purpose},
-    origin::{Dialect, Route},
-    scrub::Scrubber,
+    pool::Dialect,
     upload::Upload,
 };
 use crate::{
     audit::{Attempt, Exchange},
-    contract::{Decision, FetchLimits, Grant, Refusal, Request, RequestRules, Target},
+    contract::{Body, Decision, FetchLimits, Grant, Refusal, Request, RequestRules, Target},
     policy::Policy,
 };
 
 /// How long an origin may think before it starts its response. A model's answer can take minutes.
 const RESPONSE_TIME: Duration = Duration::from_secs(30 * 60);
+
+/// Requests of one guard in flight. One whose client does not read holds up to 2.5 MB.
+pub(super) const MAX_REQUESTS: usize = 1024;
 
 const MAX_LOGGED_URL: usize = 1024;
 
@@ -54,7 +57,7 @@ impl Gateway {
         self.forward(&policy, &lease, ask).await.map_err(|failure| lease.fail(failure))
     }
 
-    pub(super) fn lease(&self, policy: &Arc<Policy>, ask: &Ask<'_>) -> Arc<Lease> {
+    fn lease(&self, policy: &Arc<Policy>, ask: &Ask<'_>) -> Arc<Lease> {
         let exchange = Exchange {
             method: ask.method.clone(),
             url: logged_url(&ask.target, ask.path, ask.query),
@@ -81,6 +84,10 @@ impl Gateway {
         lease: &Arc<Lease>,
         mut ask: Ask<'_>,
     ) -> Result<Response<Download>, Failure> {
+        let turn = self.turns.clone().try_acquire_owned().map_err(|_| Failure::Refused {
+            reason: Reason::BudgetExceeded,
+            detail: format!("the guard has {MAX_REQUESTS} requests in flight"),
+        })?;
         let (grant, nearest) = match self.judge(policy, lease, &mut ask).await {
             Ok(grants) => grants,
             Err(failure) => {
@@ -136,8 +143,8 @@ impl Gateway {
             attempt.exchange.iter_mut().for_each(|exchange| exchange.status = Some(response.status().as_u16()))
         });
         let has_body = !response.body().is_end_stream();
-        let mut response = response.map(|body| Download::new(lease.clone(), body, loan));
-        vet_response(&mut response, rules, fetch, has_body, reads_response)?;
+        let mut response = response.map(|body| Download::new(lease.clone(), body, loan, turn));
+        super::response::vet(&mut response, rules, fetch, has_body, reads_response)?;
         Ok(response)
     }
 
@@ -166,7 +173,9 @@ impl Gateway {
         if let Decision::NeedsBody { limit } = decision {
             Box::pin(ask.body.hold(limit, &self.held)).await?;
             ask.headers.remove(header::EXPECT);
-            decision = decide(ask);
+            // Checking a large body takes long enough to hold up other guards' tasks.
+            let is_large = matches!(ask.body.known(), Body::Whole(body) if body.len() > BUFFER_BYTES);
+            decision = if is_large { tokio::task::block_in_place(|| decide(ask)) } else { decide(ask) };
         }
         let (grant, nearest) = match decision.verdict() {
             Ok(grant) => (Some(grant), Some(grant)),
@@ -205,92 +214,6 @@ impl Gateway {
         lease.bytes_out.fetch_add(head, Relaxed);
         Ok((grant, nearest))
     }
-}
-
-fn vet_response(
-    response: &mut Response<Download>,
-    rules: &RequestRules,
-    fetch: Option<&FetchLimits>,
-    has_body: bool,
-    reads_body: bool,
-) -> Result<(), Failure> {
-    let (status, lease) = (response.status(), response.body().lease.clone());
-    let mut headers = std::mem::take(response.headers_mut());
-    if status != StatusCode::SWITCHING_PROTOCOLS {
-        strip_hop_by_hop(&mut headers);
-    }
-    // It would send the client to QUIC, which the guard then denies.
-    headers.remove(header::ALT_SVC);
-    let download = response.body_mut();
-    // `fetch` reads only the body of a success.
-    if has_body && (fetch.is_none() || status.is_success()) {
-        let kind = headers.get(header::CONTENT_TYPE).map(HeaderValue::as_bytes);
-        // A redirect's or an error's page is not what the grant's types describe.
-        let allowed = rules.response_types.iter().filter(|_| status.is_success());
-        if allowed.clone().any(|types| !types.admit(kind.unwrap_or(b"application/octet-stream")))
-            || fetch.zip(kind).is_some_and(|(limits, kind)| !limits.types.admit(kind))
-        {
-            let kind = String::from_utf8_lossy(kind.unwrap_or(b"none"));
-            lease.exceed_response(
-                Reason::ResponseTypeDenied,
-                format!("the response's type is not allowed: {:.100}", kind.split(';').next().unwrap_or_default()),
-            )?;
-        }
-        let mut codings = headers.get_all(header::CONTENT_ENCODING).iter().filter(|coding| *coding != "identity");
-        if reads_body && let Some(coding) = codings.next() {
-            let inflater = Inflater::new(coding.as_bytes()).filter(|_| codings.next().is_none());
-            let unknown = || Failure::Refused {
-                reason: Reason::ResponseTypeDenied,
-                detail: "the response has a compression that was not asked for".into(),
-            };
-            download.inflater = Some(Box::new(inflater.ok_or_else(unknown)?));
-            headers.remove(header::CONTENT_ENCODING);
-            headers.remove(header::CONTENT_LENGTH);
-        }
-        download.limit = rules.max_response_bytes.into_iter().chain(fetch.map(|limits| limits.max_bytes)).min();
-        let declared = download.size_hint().lower();
-        if let Some(limit) = download.limit.take_if(|limit| declared > *limit) {
-            lease.exceed_response(Reason::ResponseTooLarge, format!("the response is larger than {limit} bytes"))?;
-        }
-    }
-    let scrubber = Scrubber::new(rules.secret_headers.iter().filter_map(|(_, _, value)| value.as_ref()));
-    scrubber.iter().for_each(|scrubber| scrubber.headers(&mut headers));
-    download.scrubber = scrubber.filter(|_| has_body || status == StatusCode::SWITCHING_PROTOCOLS);
-    *response.headers_mut() = headers;
-    Ok(())
-}
-
-/// RFC 9110, 7.6.1. `TE: trailers` stays, since gRPC needs it and we pass trailers on.
-pub(super) fn strip_hop_by_hop(headers: &mut HeaderMap) {
-    const HOP_BY_HOP: [HeaderName; 6] = [
-        header::CONNECTION,
-        header::TRANSFER_ENCODING,
-        header::UPGRADE,
-        header::PROXY_AUTHORIZATION,
-        HeaderName::from_static("keep-alive"),
-        HeaderName::from_static("proxy-connection"),
-    ];
-    let options = headers
-        .get_all(header::CONNECTION)
-        .iter()
-        .flat_map(|value| value.as_bytes().split(|&byte| byte == b','))
-        .map(<[u8]>::trim_ascii);
-    let is_field =
-        |option: &&[u8]| ![&b"keep-alive"[..], b"close", b"te"].iter().any(|known| option.eq_ignore_ascii_case(known));
-    let named: Vec<_> = options.filter(is_field).filter_map(|option| HeaderName::from_bytes(option).ok()).collect();
-    if headers.contains_key(header::TRANSFER_ENCODING) {
-        headers.remove(header::CONTENT_LENGTH);
-    }
-    for name in HOP_BY_HOP.into_iter().chain(named) {
-        headers.remove(name);
-    }
-    if headers.get(header::TE).is_some_and(|value| value != "trailers") {
-        headers.remove(header::TE);
-    }
-}
-
-pub(super) fn header_bytes(headers: &HeaderMap) -> usize {
-    headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 4).sum()
 }
 
 /// With the query's names but not its values. A part without `=` may be a value, so it goes too.

@@ -4,15 +4,21 @@
 mod authority;
 mod connection;
 pub mod desk;
+mod dial;
 mod download;
 mod exchange;
 pub mod fetch;
+pub mod fetched;
+mod headers;
 mod inflate;
 mod lease;
 mod origin;
+mod pool;
 mod proxy;
 mod rates;
+mod response;
 mod scrub;
+mod serve;
 pub mod trust;
 mod tunnel;
 mod upload;
@@ -23,11 +29,14 @@ use agent_enforcer_common::Reason;
 use tokio::sync::Semaphore;
 
 pub use self::authority::{Authority, SavedAuthority};
-use self::{origin::Pool, rates::Rates};
+use self::{pool::Pool, rates::Rates};
 use crate::{account::Account, resolver::Resolver};
 
 /// Bytes of request bodies that one guard may have held back for checking. More requests wait.
 const MAX_HELD_BYTES: usize = 256 << 20;
+
+/// The most that is buffered for one HTTP/1 connection, each way.
+const BUFFER_BYTES: usize = 256 << 10;
 
 static CRYPTO: LazyLock<Arc<rustls::crypto::CryptoProvider>> =
     LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
@@ -40,6 +49,7 @@ pub struct Gateway {
     pool: Arc<Pool>,
     rates: Rates,
     held: Arc<Semaphore>,
+    turns: Arc<Semaphore>,
 }
 
 /// Why a request got no response from its origin, or only part of one.
@@ -51,6 +61,8 @@ pub enum Failure {
     Dns(String),
     #[error("{0}")]
     Transport(String),
+    #[error("the origin turned the request away unread")]
+    Unread,
 }
 
 impl Gateway {
@@ -63,6 +75,7 @@ impl Gateway {
             pool,
             rates,
             held: Arc::new(Semaphore::new(MAX_HELD_BYTES)),
+            turns: Arc::new(Semaphore::new(exchange::MAX_REQUESTS)),
         }
     }
 

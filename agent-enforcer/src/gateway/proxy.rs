@@ -1,20 +1,21 @@
 //! One request of a steered connection, from the client's bytes to the client's response.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use agent_enforcer_common::{EventKind, Flow, Reason};
-use bytes::Bytes;
-use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header, uri::Authority};
-use http_body_util::{Either, Full};
-use hyper::body::Incoming;
+use http::{HeaderValue, Method, Request, StatusCode, Version, header, uri::Authority};
+use http_body_util::Either;
+use hyper::body::{Body, Incoming};
 use hyper_util::rt::TokioIo;
 use serde_json::json;
+use url::Url;
 
 use super::{
     Failure, Gateway,
-    download::Download,
-    exchange::{Ask, logged_url, strip_hop_by_hop},
-    origin::Dialect,
+    exchange::{Ask, logged_url},
+    headers::{MAX_HEAD_BYTES, has_unknown_coding, header_bytes, join_cookies, strip_hop_by_hop},
+    pool::Dialect,
+    serve::{Reply, json_reply},
     tunnel::{self, Filters},
     upload::Upload,
 };
@@ -23,17 +24,34 @@ use crate::{
     contract::{Host, Refusal, Scheme, Target, parse_url},
 };
 
-pub(super) type Reply = Response<Either<Download, Full<Bytes>>>;
-
 /// What a connection's requests have in common.
 pub(super) struct Client {
     pub flow: Flow,
     /// The host that TLS was set up for.
     pub tls: Option<Host>,
+    /// The first request's authority and where that leads, since later ones nearly always repeat it.
+    first: OnceLock<(Authority, Target, Url)>,
+}
+
+impl Client {
+    pub fn new(flow: Flow, tls: Option<Host>) -> Self {
+        Self { flow, tls, first: OnceLock::new() }
+    }
+
+    fn root_of(&self, authority: &Authority) -> Result<(Target, Url), Refusal<'static>> {
+        if let Some((_, target, root)) = self.first.get().filter(|(known, ..)| known == authority) {
+            return Ok((target.clone(), root.clone()));
+        }
+        let scheme = if self.tls.is_some() { Scheme::Https } else { Scheme::Http };
+        let (target, root) =
+            parse_url(&format!("{}://{}:{}", scheme.as_str(), authority.host(), self.flow.asked.port))?;
+        self.first.get_or_init(|| (authority.clone(), target.clone(), root.clone()));
+        Ok((target, root))
+    }
 }
 
 impl Gateway {
-    pub(super) async fn respond(&self, client: &Client, mut request: Request<Incoming>) -> Reply {
+    pub(super) async fn respond(&self, client: &Client, mut request: Request<Incoming>) -> Result<Reply, h2::Error> {
         let wants_websocket = request.version() == Version::HTTP_11
             && request
                 .headers()
@@ -47,15 +65,18 @@ impl Gateway {
                 let attempt = Attempt::of_flow(EventKind::Request, &client.flow);
                 self.account.note(client.tls.iter().fold(attempt, Attempt::to).denied(&refusal));
                 let failure = Failure::Refused { reason: refusal.reason, detail: refusal.detail };
-                return explain(&failure, &head.method, head.uri.path());
+                return Ok(explain(&failure, &head.method, head.uri.path()));
             }
         };
         let mut headers = std::mem::take(&mut head.headers);
         strip_hop_by_hop(&mut headers);
-        let dialect = match head.version {
-            _ if wants_websocket => Dialect::Http1,
-            Version::HTTP_2 if client.tls.is_none() => Dialect::Http2,
-            _ => Dialect::Either,
+        // An HTTP/2 origin turns requests away as it ends a connection. A streamed body cannot be sent
+        // again, and only an HTTP/2 client can be told to do that.
+        let dialect = match (head.version, client.tls.is_some()) {
+            (Version::HTTP_2, true) => Dialect::Negotiated,
+            (Version::HTTP_2, false) => Dialect::Http2,
+            (_, true) if body.is_end_stream() && !wants_websocket => Dialect::Quickest,
+            _ => Dialect::Http1,
         };
         if wants_websocket {
             headers.extend(
@@ -82,23 +103,21 @@ impl Gateway {
         };
         let mut response = match self.exchange(ask).await {
             Ok(response) => response,
-            Err(failure) => return explain(&failure, &head.method, &logged_url(&target, path, query)),
+            Err(Failure::Unread) if head.version == Version::HTTP_2 => return Err(h2::Reason::REFUSED_STREAM.into()),
+            Err(failure) => return Ok(explain(&failure, &head.method, &logged_url(&target, path, query))),
         };
         // The client's connection has its own version, and hyper would close it after an HTTP/1.0 response.
         *response.version_mut() = head.version;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             let lease = response.body().lease.clone();
             let Some(upgrade) = upgrade else {
-                return explain(
-                    &lease.fail(Failure::Transport("the origin switched protocols unasked".into())),
-                    &head.method,
-                    path,
-                );
+                let failure = lease.fail(Failure::Transport("the origin switched protocols unasked".into()));
+                return Ok(explain(&failure, &head.method, path));
             };
             let filters = Filters { scrubber: response.body_mut().scrubber.take(), ..Filters::default() };
             tokio::spawn(switch(upgrade, hyper::upgrade::on(&mut response), lease, filters));
         }
-        response.map(Either::Left)
+        Ok(response.map(Either::Left))
     }
 }
 
@@ -115,15 +134,24 @@ async fn switch(
 }
 
 /// Where the request is going. Every place that names a host must name the same one.
-fn locate(client: &Client, head: &http::request::Parts) -> Result<(Target, url::Url), Refusal<'static>> {
+fn locate(client: &Client, head: &http::request::Parts) -> Result<(Target, Url), Refusal<'static>> {
     let invalid = |detail: &str| Refusal::new(Reason::InvalidUrl, detail.into());
+    let blocked = |detail: String| Err(Refusal::new(Reason::ProtocolBlocked, detail));
     if head.method == Method::CONNECT {
-        return Err(Refusal::new(Reason::ProtocolBlocked, "CONNECT would open a tunnel past inspection".into()));
+        return blocked("CONNECT would open a tunnel past inspection".into());
+    }
+    if has_unknown_coding(&head.headers) {
+        return blocked("the only transfer coding that can be checked is chunked".into());
+    }
+    if head.uri.path_and_query().map_or(0, |target| target.as_str().len()) + header_bytes(&head.headers)
+        > MAX_HEAD_BYTES
+    {
+        return blocked(format!("the request's head is larger than {MAX_HEAD_BYTES} bytes"));
     }
     if !head.uri.path().starts_with('/') {
         return Err(invalid("the request's target is not a path"));
     }
-    let (scheme, port) = (if client.tls.is_some() { Scheme::Https } else { Scheme::Http }, client.flow.asked.port);
+    let port = client.flow.asked.port;
     let in_headers = head.headers.get_all(header::HOST).iter().map(|value| Authority::try_from(value.as_bytes()).ok());
     let mut named = in_headers.chain(head.uri.authority().cloned().map(Some));
     let first = named.next().unwrap_or_else(|| {
@@ -132,7 +160,8 @@ fn locate(client: &Client, head: &http::request::Parts) -> Result<(Target, url::
     let authority = first
         .filter(|authority| !authority.as_str().contains('@'))
         .ok_or_else(|| invalid("the Host header is malformed"))?;
-    let (target, url) = parse_url(&format!("{}://{}:{port}{}", scheme.as_str(), authority.host(), head.uri.path()))?;
+    let (target, mut url) = client.root_of(&authority)?;
+    url.set_path(head.uri.path());
     if named.any(|other| other.as_ref() != Some(&authority)) || authority.port_u16().is_some_and(|named| named != port)
     {
         return Err(Refusal::new(
@@ -149,21 +178,11 @@ fn locate(client: &Client, head: &http::request::Parts) -> Result<(Target, url::
     }
 }
 
-/// RFC 9113, 8.2.3: HTTP/2 may split a cookie that HTTP/1 needs whole.
-fn join_cookies(headers: &mut http::HeaderMap) {
-    let crumbs: Vec<_> = headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
-    if crumbs.len() > 1
-        && let Ok(cookie) = HeaderValue::from_bytes(&crumbs.join(&b"; "[..]))
-    {
-        headers.insert(header::COOKIE, cookie);
-    }
-}
-
 /// 403 for what the contract refuses, 502 for what the origin did.
 fn explain(failure: &Failure, method: &Method, url: &str) -> Reply {
     let (status, error, reason) = match failure {
         Failure::Refused { reason, .. } => (StatusCode::FORBIDDEN, "PolicyViolation", Some(reason.as_str())),
-        Failure::Dns(_) | Failure::Transport(_) => (StatusCode::BAD_GATEWAY, "BadGateway", None),
+        Failure::Dns(_) | Failure::Transport(_) | Failure::Unread => (StatusCode::BAD_GATEWAY, "BadGateway", None),
     };
     let mut response = json_reply(
         status,
@@ -173,15 +192,5 @@ fn explain(failure: &Failure, method: &Method, url: &str) -> Reply {
         response.headers_mut().insert("x-agentguard-block", HeaderValue::from_static("1"));
         response.headers_mut().insert("x-agentguard-reason", HeaderValue::from_static(reason));
     }
-    response
-}
-
-pub(super) fn json_reply(status: StatusCode, body: &impl serde::Serialize) -> Reply {
-    let mut text = Vec::new();
-    crate::text::write_json(&mut text, body).expect("our replies are plain data");
-    text.push(b'\n');
-    let mut response = Response::new(Either::Right(Full::from(text)));
-    *response.status_mut() = status;
-    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
     response
 }

@@ -44,6 +44,15 @@ impl Upload {
         Self { held, ..Self::default() }
     }
 
+    /// The same body again, if all of it is held. A large one is not kept, since no budget would count it.
+    pub fn copy(&self) -> Option<Self> {
+        (self.rest.is_none() && self.held.len() <= super::BUFFER_BYTES).then(|| Self {
+            held: self.held.clone(),
+            lease: self.lease.clone(),
+            ..Self::default()
+        })
+    }
+
     /// As the contract sees it.
     pub fn known(&self) -> contract::Body<'_> {
         match &self.rest {
@@ -101,7 +110,7 @@ impl Upload {
             match frame.map(Frame::into_data) {
                 Some(Ok(data)) => self.held = data,
                 Some(Err(frame)) if self.keeps_trailers => {
-                    charge(&self.lease, frame.trailers_ref().map_or(0, super::exchange::header_bytes))?;
+                    charge(&self.lease, frame.trailers_ref().map_or(0, super::headers::header_bytes))?;
                     return Poll::Ready(Ok(Some(frame)));
                 }
                 Some(Err(_)) => {}

@@ -48,7 +48,12 @@ pub struct Book {
     key: NameKey,
     /// Trees, since a hash table may stand half empty and a host may hold a million pins.
     names: BTreeMap<NameId, Named>,
-    addresses: BTreeMap<Addr, Tenants>,
+    /// The name that each address was last given for.
+    addresses: BTreeMap<Addr, NameId>,
+    /// For an address of several names, the sum of their spans.
+    shared: BTreeMap<Addr, Box<[Span]>>,
+    /// The names that a connection has used since they were last looked up.
+    used: HashSet<NameId>,
     count: usize,
     /// When a pin lapses whose lane an address's entry owes to it alone.
     review_at: u32,
@@ -58,14 +63,6 @@ struct Named {
     name: HostName,
     /// Each address with the time at which it lapses, sorted.
     pins: SmallVec<[(Addr, u32); 1]>,
-    /// A connection used it since it was last looked up.
-    used: bool,
-}
-
-struct Tenants {
-    latest: NameId,
-    /// The sum over all names, kept only once there are several.
-    shared: Option<Box<[Span]>>,
 }
 
 pub fn until(boot_secs: u32, ttl: u32) -> u32 {
@@ -74,7 +71,8 @@ pub fn until(boot_secs: u32, ttl: u32) -> u32 {
 
 impl Book {
     pub fn new(key: NameKey) -> Self {
-        Self { key, names: BTreeMap::default(), addresses: BTreeMap::default(), count: 0, review_at: PERMANENT }
+        let (names, addresses, shared, used) = Default::default();
+        Self { key, names, addresses, shared, used, count: 0, review_at: PERMANENT }
     }
 
     pub fn count(&self) -> usize {
@@ -111,8 +109,7 @@ impl Book {
 
     /// Notes a pin without making entries; `rebuild` makes them.
     pub fn set(&mut self, id: NameId, name: &HostName, addr: Addr, until: u32) {
-        let named =
-            self.names.entry(id).or_insert_with(|| Named { name: name.clone(), pins: SmallVec::new(), used: false });
+        let named = self.names.entry(id).or_insert_with(|| Named { name: name.clone(), pins: SmallVec::new() });
         match named.pins.binary_search_by_key(&addr.0, |(pinned, _)| pinned.0) {
             Ok(at) => named.pins[at].1 = until,
             Err(at) => {
@@ -124,7 +121,7 @@ impl Book {
 
     /// Every entry of a new generation.
     pub fn rebuild(&mut self, terms: &mut Terms<'_>) -> Vec<(PinKey, Slot)> {
-        (self.addresses, self.review_at) = (BTreeMap::default(), PERMANENT);
+        (self.addresses, self.shared, self.review_at) = (BTreeMap::default(), BTreeMap::default(), PERMANENT);
         let mut pins: Vec<_> = self
             .names
             .iter()
@@ -161,9 +158,9 @@ impl Book {
 
     /// The name behind an event. One without a name of its own gets its address's latest, if `guess`.
     pub fn name_of(&mut self, id: NameId, addr: Addr, guess: bool) -> Option<&HostName> {
-        let id = if guess && !self.names.contains_key(&id) { self.addresses.get(&addr.judged())?.latest } else { id };
-        let named = self.names.get_mut(&id)?;
-        named.used = true;
+        let id = if guess && !self.names.contains_key(&id) { *self.addresses.get(&addr.judged())? } else { id };
+        let named = self.names.get(&id)?;
+        self.used.insert(id);
         Some(&named.name)
     }
 
@@ -182,11 +179,10 @@ impl Book {
 
     /// The names in use that have a pin about to lapse. Each is given once for each time that it is used.
     pub fn take_due(&mut self, boot_secs: u32) -> Vec<HostName> {
-        let is_due = |named: &&mut Named| {
-            named.used && named.pins.iter().any(|(_, until)| (boot_secs..boot_secs + REFRESH_AHEAD).contains(until))
-        };
-        let due = self.names.values_mut().filter(is_due);
-        due.map(|named| (named.used = false, named.name.clone()).1).collect()
+        let is_due =
+            |named: &Named| named.pins.iter().any(|(_, until)| (boot_secs..boot_secs + REFRESH_AHEAD).contains(until));
+        let due = self.used.extract_if(|id| self.names.get(id).is_none_or(is_due));
+        due.filter_map(|id| Some(self.names.get(&id)?.name.clone())).collect()
     }
 
     pub fn needs_review(&self, boot_secs: u32) -> bool {
@@ -221,7 +217,7 @@ impl Book {
         let spans = self.spans(id, addr, terms);
         changes.write.extend(name_entries(id, addr, &spans, terms));
         let before = self.join(id, addr, &spans, terms);
-        let after = self.addresses[&addr].shared.as_deref().unwrap_or(&spans);
+        let after = self.shared.get(&addr).map_or(&spans[..], |spans| spans);
         let entries = |spans| compile::pin_entries(terms.generation, addr, NameId::NONE, spans);
         let old: SmallVec<[_; 4]> = entries(&before).collect();
         let new: SmallVec<[_; 4]> = entries(after).collect();
@@ -233,14 +229,14 @@ impl Book {
     }
 
     /// Adds a name to an address. Returns the address's spans from before, if it is shared.
-    fn join(&mut self, id: NameId, addr: Addr, spans: &[Span], terms: &mut Terms<'_>) -> Vec<Span> {
-        let before = match self.addresses.get(&addr) {
-            Some(tenants) if tenants.latest != id || tenants.shared.is_some() => self.summary(addr, terms).into_vec(),
-            _ => {
-                self.addresses.insert(addr, Tenants { latest: id, shared: None });
-                return Vec::new();
-            }
-        };
+    fn join(&mut self, id: NameId, addr: Addr, spans: &[Span], terms: &mut Terms<'_>) -> SmallVec<[Span; 2]> {
+        let is_shared =
+            self.addresses.get(&addr).is_some_and(|&latest| latest != id) || self.shared.contains_key(&addr);
+        let before = if is_shared { self.summary(addr, terms) } else { SmallVec::new() };
+        self.addresses.insert(addr, id);
+        if !is_shared {
+            return before;
+        }
         for (old, new) in before.iter().flat_map(|old| spans.iter().map(move |new| (old, new))) {
             if old.protocol == new.protocol && old.ports.overlaps(new.ports) && old.slot.lane != new.slot.lane {
                 let lapse = if old.slot.lane > new.slot.lane { old.slot.until } else { new.slot.until };
@@ -248,15 +244,12 @@ impl Book {
             }
         }
         let now = Now { unix_ns: terms.world.now.as_nanosecond() as u64, boot_secs: terms.boot_secs };
-        self.addresses.insert(addr, Tenants { latest: id, shared: Some(compile::merge(&before, spans, now).into()) });
+        self.shared.insert(addr, compile::merge(&before, spans, now).into());
         before
     }
 
     fn summary(&self, addr: Addr, terms: &mut Terms<'_>) -> SmallVec<[Span; 2]> {
-        match &self.addresses[&addr] {
-            Tenants { shared: Some(spans), .. } => spans[..].into(),
-            Tenants { latest, .. } => self.spans(*latest, addr, terms),
-        }
+        self.shared.get(&addr).map_or_else(|| self.spans(self.addresses[&addr], addr, terms), |spans| spans[..].into())
     }
 
     fn spans(&self, id: NameId, addr: Addr, terms: &mut Terms<'_>) -> SmallVec<[Span; 2]> {

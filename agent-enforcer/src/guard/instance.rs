@@ -12,20 +12,19 @@ use parking_lot::Mutex;
 
 use super::{
     Amendments, Engine, Origin, Spec, Summary,
-    book::Book,
     meters::GuardMeters,
-    rules::{Rules, State, pin_hosts},
+    rules::{Rules, State},
     site::Site,
-    store::Saved,
 };
 use crate::{
     account::{Account, Meters},
     audit::{Journal, Log, Phase, Record},
-    contract::{Bundle, Contract},
+    contract::Bundle,
     gateway::{Authority, Gateway},
     kernel::{self, Doing, Error, cgroup::Cgroup, diag::Diag, netns::Netns},
     policy::Policy,
-    resolver::{Resolver, Snapshot, Source},
+    resolver::{Resolver, Snapshot},
+    sys::clock,
 };
 
 pub struct Guard {
@@ -34,7 +33,7 @@ pub struct Guard {
     pub started: Timestamp,
     pub account: Arc<Account>,
     pub(super) rules: Arc<Rules>,
-    authority: Arc<Authority>,
+    pub(super) authority: Arc<Authority>,
     /// Held through every change, which puts changes in order.
     pub(super) setup: Mutex<Setup>,
     /// Some open socket may have to be destroyed.
@@ -53,7 +52,7 @@ pub(super) struct Setup {
     pub since: Timestamp,
     pub lost_seen: u64,
     pub summary: Option<Summary>,
-    shared: HashSet<SharedSocket>,
+    pub shared: HashSet<SharedSocket>,
 }
 
 /// What a guard is made from, whether it is new or adopted.
@@ -75,7 +74,14 @@ pub(super) fn new_config(guard: GuardId, spec: &Spec, is_alone: bool) -> kernel:
     let flags =
         if spec.unix_sockets.is_some() { Config::OWN_UNIX_ONLY } else { 0 } | if is_alone { Config::ALONE } else { 0 };
     let upstream_port = spec.resolver.server.map_or(53, |server| server.port()).into();
-    Ok(Config { guard, flags, upstream_port, name_key: NameKey(bytemuck::cast(key)), epoch: kernel::boot_ns(), ..Config::default() })
+    Ok(Config {
+        guard,
+        flags,
+        upstream_port,
+        name_key: NameKey(bytemuck::cast(key)),
+        epoch: clock::boot_ns(),
+        ..Config::default()
+    })
 }
 
 impl Guard {
@@ -166,59 +172,6 @@ impl Guard {
         made.transpose().map_err(|error| Error::new("make a certificate authority", error.to_string()))
     }
 
-    /// Puts another contract, or other amendments, in force in one step. `why` goes to the log.
-    pub fn change(
-        &self,
-        engine: &Engine,
-        bundle: Option<Bundle>,
-        amendments: Amendments,
-        why: &str,
-    ) -> kernel::Result<bool> {
-        let setup = &mut *self.setup.lock();
-        let bundle = bundle.unwrap_or_else(|| setup.spec.bundle.clone());
-        if setup.site.is_none() || (&bundle, &amendments) == (&setup.spec.bundle, &setup.amendments) {
-            return Ok(false);
-        }
-        let contract = engine.contract(amendments.apply(&bundle))?;
-        let before =
-            (std::mem::replace(&mut setup.spec.bundle, bundle), std::mem::replace(&mut setup.amendments, amendments));
-        if let Err(error) = self.install(
-            engine,
-            setup,
-            contract.clone(),
-            |_| false,
-            |config| engine.kernel.configure(self.cgroup(), config),
-        ) {
-            (setup.spec.bundle, setup.amendments) = before;
-            return Err(error);
-        }
-        self.account.journal.announce_contract(contract, Some(why.into()));
-        Ok(true)
-    }
-
-    /// Attaches again any hook that something else has taken off.
-    pub fn repair(&self, engine: &Engine) -> kernel::Result<()> {
-        let setup = self.setup.lock();
-        if setup.site.is_none() || !self.cgroup().exists() || engine.kernel.missing(self.cgroup()).1.is_empty() {
-            return Ok(());
-        }
-        let config = self.rules.state.lock().config;
-        engine.kernel.attach(self.cgroup(), &config)
-    }
-
-    /// Serves the workload in another network namespace, or with other resolver settings.
-    pub fn rehome(&self, engine: &Arc<Engine>, netns: Netns, source: Source) -> kernel::Result<()> {
-        let setup = &mut *self.setup.lock();
-        if setup.site.is_none() {
-            return Ok(());
-        }
-        *self.rules.netns.write() = Arc::new(netns);
-        setup.spec.resolver = source;
-        let ports = self.open_site(engine, setup)?;
-        self.rules.reconfigure(Some(ports))?;
-        self.reinstall(engine, setup, |_| false)
-    }
-
     pub(super) fn open_site(
         &self,
         engine: &Arc<Engine>,
@@ -232,103 +185,7 @@ impl Guard {
             // A log that is behind is the engine's to report.
             let _ = account.flush();
         });
-        Ok(setup.site.insert(Site::open(&self.rules, resolver, gateway, settle, &engine.runtime)?).ports)
-    }
-
-    /// Writes the same contract as a new generation, after `edit` has changed the book.
-    pub(super) fn reinstall(
-        &self,
-        engine: &Engine,
-        setup: &mut Setup,
-        edit: impl FnOnce(&mut Book) -> bool,
-    ) -> kernel::Result<()> {
-        self.install(engine, setup, self.account.policy().contract.clone(), edit, |config| {
-            engine.kernel.configure(self.cgroup(), config)
-        })
-    }
-
-    pub(super) fn install(
-        &self,
-        engine: &Engine,
-        setup: &mut Setup,
-        contract: Arc<Contract>,
-        edit: impl FnOnce(&mut Book) -> bool,
-        flip: impl FnOnce(&Config) -> kernel::Result<()>,
-    ) -> kernel::Result<()> {
-        let policy = Policy {
-            contract,
-            own: engine.own_addresses(),
-            revoked: setup.amendments.revoked,
-            generation: engine.kernel.next_generation(),
-        };
-        if policy.contract.needs_gateway() {
-            self.authority
-                .certificate()
-                .map_err(|error| Error::new("make a certificate authority", error.to_string()))?;
-        }
-        let is_first = self.account.policy().generation == 0;
-        let prepared = self.rules.prepare(policy, false)?;
-        let policy = prepared.policy.clone();
-        setup.settings = setup.site.as_ref().map(|site| site.resolver.settings.current());
-        setup.since = Timestamp::now();
-        let hosts = setup.settings.as_ref().map_or(&[][..], |settings| &settings.hosts);
-        self.rules.switch(
-            prepared,
-            |book| edit(book) | pin_hosts(book, hosts, &policy),
-            |config| {
-                // Saved first: an engine that dies in between finds that the generations differ, and finishes the change.
-                self.save(engine, setup, &policy, config)?;
-                flip(config)?;
-                self.account.set_policy(policy.clone());
-                Ok(())
-            },
-        )?;
-        if !is_first {
-            engine.request_cut(self);
-        }
-        Ok(())
-    }
-
-    fn save(&self, engine: &Engine, setup: &Setup, policy: &Policy, config: &Config) -> kernel::Result<()> {
-        let saved = || Saved {
-            id: self.id,
-            cgroup_id: self.cgroup().id(),
-            netns_id: self.netns().id(),
-            name_key: config.name_key.0,
-            started: self.started,
-            spec: setup.spec.clone(),
-            amendments: setup.amendments.clone(),
-            generation: policy.generation,
-            since: setup.since,
-            own: policy.own.to_vec(),
-            meters: self.rules.meters.saved(),
-            authority: self.authority.saved().cloned(),
-        };
-        engine.store.save(self.id, saved).doing("save the guard's state")
-    }
-
-    /// Lets the workload reach the unix sockets that are now bound to its shared paths.
-    pub(super) fn share_sockets(&self, engine: &Engine, setup: &mut Setup) -> kernel::Result<()> {
-        let paths = setup.spec.unix_sockets.iter().flatten().filter(|_| engine.kernel.has_lsm_hooks());
-        let files: Vec<_> = paths.filter_map(|path| std::fs::metadata(path).ok()).collect();
-        let mut wanted = HashSet::default();
-        if !files.is_empty() {
-            let sockets =
-                Netns::own().and_then(|netns| Diag::open(&netns)?.unix_sockets()).doing("list unix sockets")?;
-            let shared = sockets.iter().filter(|socket| files.iter().any(|file| socket.is_bound_to(file)));
-            wanted.extend(shared.map(|socket| SharedSocket { cookie: socket.cookie, guard: self.id, pad: 0 }));
-        }
-        wanted
-            .difference(&setup.shared)
-            .try_for_each(|key| engine.kernel.shared.insert(key, &0))
-            .doing("share a unix socket")?;
-        setup
-            .shared
-            .difference(&wanted)
-            .try_for_each(|key| engine.kernel.shared.remove(key))
-            .doing("stop sharing a unix socket")?;
-        setup.shared = wanted;
-        Ok(())
+        Ok(setup.site.insert(Site::open(&self.rules, resolver, gateway, settle, &engine.workers)?).ports)
     }
 
     pub(super) fn announce_start(&self, spec: &Spec) {

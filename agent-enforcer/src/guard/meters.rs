@@ -12,6 +12,7 @@ use crate::{
     account::{self, Meters},
     contract::{Contract, Grant},
     kernel::{self, Error, Kernel},
+    sys::clock,
 };
 
 /// Which of the engine's per-grant meters are taken. Index zero stands for none.
@@ -83,7 +84,7 @@ impl Meters for GuardMeters {
     }
 
     fn window(&self) -> u64 {
-        self.config.read().window_at(kernel::boot_ns)
+        self.config.read().window_at(clock::boot_ns)
     }
 }
 

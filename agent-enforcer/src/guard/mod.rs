@@ -2,17 +2,21 @@
 
 mod adopt;
 pub mod book;
+mod change;
 mod cut;
 mod end;
 mod events;
 mod instance;
 mod meters;
+mod pins;
 mod rules;
+mod shared;
 mod site;
 mod sockets;
 mod spec;
 mod store;
 mod upkeep;
+mod workers;
 
 use std::{
     collections::BTreeMap,
@@ -26,7 +30,6 @@ use agent_enforcer_common::{GuardId, MAX_GUARDS};
 use foldhash::HashMap;
 use jiff::Timestamp;
 use parking_lot::{Mutex, RwLock};
-use tokio::runtime::Handle;
 
 pub use self::{
     end::Ending,
@@ -34,6 +37,7 @@ pub use self::{
     sockets::open_sockets,
     spec::{Amendments, Origin, Spec, Summary, new_run_id},
     store::{load_json, save_json},
+    workers::{Runtimes, Workers},
 };
 use self::{instance::Parts, store::Store, upkeep::Bell};
 use crate::{
@@ -44,7 +48,7 @@ use crate::{
     policy::{Policy, own_addresses},
 };
 
-/// Pins that one guard may hold. Each takes about 400 bytes of kernel memory and 150 of ours.
+/// Pins that one guard may hold. Each takes about 400 bytes of kernel memory and 140 of ours.
 pub const DEFAULT_MAX_PINS: usize = 250_000;
 
 /// Starts the name of each cgroup that `run` makes.
@@ -64,7 +68,7 @@ pub struct Engine {
     pub log: Arc<Log>,
     max_pins: usize,
     observer: Option<Arc<dyn Observer>>,
-    runtime: Handle,
+    workers: Workers,
     store: Store,
     ring: Mutex<Ring>,
     guards: RwLock<BTreeMap<GuardId, Arc<Guard>>>,
@@ -86,7 +90,7 @@ pub struct Engine {
 
 impl Engine {
     /// Loads the programs, adopts the guards that an earlier process left, and starts the engine's threads.
-    pub fn start(options: Options, runtime: Handle) -> Result<Arc<Self>> {
+    pub fn start(options: Options, workers: Workers) -> Result<Arc<Self>> {
         let Options { capacity, log, persistence, max_pins, observer } = options;
         if !Diag::can_destroy() {
             return Err(Error::new(
@@ -109,7 +113,7 @@ impl Engine {
             log,
             max_pins,
             observer,
-            runtime,
+            workers,
             store,
             ring,
             guards,

@@ -1,29 +1,25 @@
 //! Keeps one guard's entries in the tries. A change writes a whole new generation, then flips to it.
 
 use std::{
-    io,
-    net::IpAddr,
-    os::fd::OwnedFd,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use agent_enforcer_common::{Addr, Config, GuardId, PinKey, PortKey, RangeKey, RuleKey, ServicePorts};
-use foldhash::{HashMap, HashSet};
+use agent_enforcer_common::{Config, GuardId, PinKey, PortKey, RangeKey, RuleKey, ServicePorts};
+use foldhash::HashMap;
 use jiff::Timestamp;
 use parking_lot::{Mutex, RwLock};
-use rustix::net::SocketType;
 
 use super::{
-    book::{self, Book, Changes, PERMANENT, Terms},
+    book::{Book, Terms},
     meters::GuardMeters,
     store::PinFile,
 };
 use crate::{
-    contract::{Contract, Grant, HostName, HostPattern, Mode, OnDenial, Ticket, compile},
+    contract::{Contract, Grant, HostPattern, Mode, OnDenial, Ticket, compile},
     kernel::{self, Doing, Kernel, cgroup::Cgroup, netns::Netns},
     policy::Policy,
-    resolver::{self, Steward},
+    sys::clock,
 };
 
 /// How long a generation stays after the flip, for programs still running and events still unread.
@@ -92,7 +88,7 @@ impl State {
     }
 
     /// Runs `work` on the book under the policy in force.
-    fn with_terms<T>(&mut self, meters: &GuardMeters, work: impl FnOnce(&mut Book, &mut Terms<'_>) -> T) -> T {
+    pub fn with_terms<T>(&mut self, meters: &GuardMeters, work: impl FnOnce(&mut Book, &mut Terms<'_>) -> T) -> T {
         with_terms(&self.policy, meters, &mut self.current, |terms| work(&mut self.book, terms))
     }
 }
@@ -110,7 +106,7 @@ fn with_terms<T>(
     work(&mut Terms {
         contract: &policy.contract,
         world: policy.world(),
-        boot_secs: kernel::boot_secs(),
+        boot_secs: clock::boot_secs(),
         generation: policy.generation,
         meter: &mut meter,
     })
@@ -190,7 +186,7 @@ impl Rules {
     pub fn reconfigure(&self, ports: Option<ServicePorts>) -> kernel::Result<()> {
         let mut state = self.state.lock();
         let config =
-            Config { ports: ports.unwrap_or(state.config.ports), tai_offset: kernel::tai_offset(), ..state.config };
+            Config { ports: ports.unwrap_or(state.config.ports), tai_offset: clock::tai_offset(), ..state.config };
         if config != state.config {
             self.kernel.configure(&self.cgroup, &config)?;
             state.config = config;
@@ -233,70 +229,6 @@ impl Rules {
     }
 }
 
-impl Steward for Rules {
-    fn pin(&self, name: &HostName, addresses: &[IpAddr], ttl: u32) -> Result<(), String> {
-        let state = &mut *self.state.lock();
-        if state.config.guard == GuardId::NONE {
-            return Err("the guard has ended".into());
-        }
-        let id = state.book.id(name);
-        let addrs: HashSet<_> = addresses.iter().map(|&address| Addr::from(address).judged()).collect();
-        if state.book.count() + addrs.iter().filter(|&&addr| state.book.until_of(id, addr).is_none()).count()
-            > self.max_pins
-        {
-            state.pressed = true;
-            return Err(format!("the guard holds its limit of {} pins; see --max-pins", self.max_pins));
-        }
-        let mut changes = Changes::default();
-        let news: Vec<_> = state.with_terms(&self.meters, |book, terms| {
-            let until = book::until(terms.boot_secs, ttl);
-            addrs
-                .into_iter()
-                .filter_map(|addr| Some((name, addr, book.extend(id, name, addr, until, terms, &mut changes)?)))
-                .collect()
-        });
-        state.file.append(news.iter().copied(), &state.book);
-        let written =
-            self.kernel.pins.insert_all(changes.write).and_then(|()| self.kernel.pins.remove_all(&changes.delete));
-        written.map_err(|error| {
-            // Marked as lapsed, they are written again at the next query.
-            news.into_iter().for_each(|(name, addr, _)| state.book.set(id, name, addr, 0));
-            state.pressed = true;
-            format!("the kernel has no room for more pins: {error}")
-        })
-    }
-
-    fn pinned(&self, name: &HostName) -> Vec<IpAddr> {
-        self.state.lock().book.fresh(name, kernel::boot_secs()).into_iter().map(Into::into).collect()
-    }
-
-    fn socket(&self, peer: IpAddr, kind: SocketType) -> io::Result<OwnedFd> {
-        self.netns.read().within(|| resolver::new_socket(peer, kind))
-    }
-}
-
-/// Pins the granted names of a hosts file, whose clients never ask DNS. Returns whether the book changed.
-pub(super) fn pin_hosts(book: &mut Book, hosts: &[(HostName, IpAddr)], policy: &Policy) -> bool {
-    let (contract, world) = (&*policy.contract, policy.world());
-    let is_wanted = |(name, address): &&(HostName, IpAddr)| {
-        contract
-            .openings(name, *address, world)
-            .is_ok_and(|openings| !openings.is_empty() || contract.mode == Mode::Audit)
-    };
-    let wanted: HashSet<_> = hosts
-        .iter()
-        .filter(is_wanted)
-        .map(|(name, address)| (name, Addr::from(crate::contract::judged(*address))))
-        .collect();
-    let permanent = || book.pins().filter(|&(_, _, until)| until == PERMANENT);
-    if permanent().count() == wanted.len() && permanent().all(|(name, addr, _)| wanted.contains(&(name, addr))) {
-        return false;
-    }
-    book.lapse_permanent(kernel::boot_secs());
-    wanted.into_iter().for_each(|(name, addr)| book.set(book.id(name), name, addr, PERMANENT));
-    true
-}
-
 fn configured(old: Config, policy: &Policy) -> Config {
     let contract: &Contract = &policy.contract;
     let denies_names =
@@ -313,7 +245,7 @@ fn configured(old: Config, policy: &Policy) -> Config {
     Config {
         generation: policy.generation,
         flags: flags.into_iter().filter(|(_, is_set)| *is_set).map(|(flag, _)| flag).sum(),
-        tai_offset: kernel::tai_offset(),
+        tai_offset: clock::tai_offset(),
         window: contract.budget.per.map_or(0, |per| per.as_nanos() as u64),
         ..old
     }

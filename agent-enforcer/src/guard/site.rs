@@ -15,15 +15,16 @@ use agent_enforcer_common::{
 };
 use bytemuck::Zeroable;
 use rustix::net::{SocketType, sockopt};
-use tokio::{net::TcpListener, runtime::Handle, task::JoinSet};
+use tokio::{net::TcpListener, task::JoinSet};
 
-use super::rules::Rules;
+use super::{Workers, rules::Rules};
 use crate::{
     audit::Attempt,
     contract::Refusal,
     gateway::{Gateway, desk},
     kernel::{self, Doing, Kernel},
     resolver::{Resolver, Steward, serve},
+    sys::clock,
 };
 
 /// Steered connections of one family that one guard may have open.
@@ -59,7 +60,7 @@ impl Site {
         resolver: Arc<Resolver>,
         gateway: Arc<Gateway>,
         settle: desk::Settle,
-        runtime: &Handle,
+        workers: &Workers,
     ) -> kernel::Result<Self> {
         let (guard, wanted) = {
             let config = &rules.state.lock().config;
@@ -72,7 +73,7 @@ impl Site {
             gateway: gateway.clone(),
             settle,
         };
-        let _context = runtime.enter();
+        let _context = workers.general.enter();
         let mut tasks = JoinSet::new();
         let mut listen = |address: IpAddr, kind, port| -> io::Result<u16> {
             let socket = match bind(rules, address, kind, port).or_else(|_| bind(rules, address, kind, 0)) {
@@ -88,7 +89,7 @@ impl Site {
             let port = SocketAddr::try_from(rustix::net::getsockname(&socket)?)?.port();
             let doorman = doorman.clone();
             if kind == SocketType::DGRAM {
-                tasks.spawn(doorman.answer(socket.into()));
+                tasks.spawn_on(doorman.answer(socket.into()), &workers.resolver);
             } else {
                 rustix::net::listen(&socket, 4096)?;
                 tasks.spawn(doorman.accept(TcpListener::from_std(socket.into())?));
@@ -133,7 +134,7 @@ impl Doorman {
         if protocol == protocol::TCP {
             self.kernel.flows.remove(&key).ok()?;
         }
-        (flow.seen.saturating_add(FLOW_LIFE) >= kernel::boot_secs()).then_some(flow)
+        (flow.seen.saturating_add(FLOW_LIFE) >= clock::boot_secs()).then_some(flow)
     }
 
     async fn answer(self, socket: std::net::UdpSocket) {

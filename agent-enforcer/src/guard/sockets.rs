@@ -55,10 +55,11 @@ impl Engine {
             let mut lookups = tokio::task::JoinSet::new();
             for name in hosts.take(MAX_LOOKUPS) {
                 let resolver = site.resolver.clone();
-                lookups.spawn_on(async move { resolver.refresh(name).await }, &self.runtime);
+                lookups.spawn_on(async move { resolver.refresh(name).await }, &self.workers.resolver);
             }
             // A name that does not resolve in time loses its open connections, which errs on the safe side.
-            let _ = self.runtime.block_on(async { tokio::time::timeout(LOOKUP_TIME, lookups.join_all()).await });
+            let _ =
+                self.workers.resolver.block_on(async { tokio::time::timeout(LOOKUP_TIME, lookups.join_all()).await });
         }
         let config = guard.rules.state.lock().config;
         self.kernel.attach(guard.cgroup(), &config)?;

@@ -15,7 +15,7 @@ use rustix::{
 };
 
 use super::{Ending, Engine, Guard, Origin};
-use crate::{kernel, policy::own_addresses};
+use crate::{kernel, policy::own_addresses, sys::clock};
 
 /// The longest that an event waits in the ring.
 const POLL: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
@@ -168,7 +168,7 @@ impl Engine {
         else {
             return Ok(());
         };
-        let boot_secs = kernel::boot_secs();
+        let boot_secs = clock::boot_secs();
         let mut is_outdated = {
             let state = guard.rules.state.lock();
             let now = Timestamp::now();
@@ -211,13 +211,15 @@ impl Engine {
             };
             for name in due {
                 let resolver = resolver.clone();
-                self.runtime.spawn(async move { resolver.refresh(name).await });
+                self.workers.resolver.spawn(async move { resolver.refresh(name).await });
             }
             if is_cluttered {
                 let in_use = kernel::Doing::doing(guard.addresses_in_use(self), "list open sockets")?;
                 if guard.rules.state.lock().book.can_forget(boot_secs, pressed, &in_use) {
-                    return guard
-                        .reinstall(self, &mut setup, |book| (book.forget(boot_secs, pressed, &in_use), true).1);
+                    return guard.reinstall(self, &mut setup, |book| {
+                        book.forget(boot_secs, pressed, &in_use);
+                        true
+                    });
                 }
             }
         }

@@ -61,8 +61,7 @@ impl Kernel {
         let mut object = Object::parse(OBJECT).doing(linking)?;
         let features = BtfFeatures::new(true, true, true, true, true, true, true, true);
         let types = object.fixup_and_sanitize_btf(&features).doing(linking)?.map(|types| types.to_bytes());
-        let types =
-            program::load_types(&types.unwrap_or_default()).doing(format_args!("load eBPF types, {NEEDS}"))?;
+        let types = program::load_types(&types.unwrap_or_default()).doing(format_args!("load eBPF types, {NEEDS}"))?;
         let mut definitions: Vec<_> = object.maps.drain().collect();
         let mut maps = HashMap::default();
         for (name, definition) in &mut definitions {

@@ -81,7 +81,10 @@ mod tests {
         let bytes = btf.to_bytes();
         let parsed = Btf::parse(&bytes, Default::default()).unwrap();
         let targets = Targets::read(&bytes).unwrap();
-        assert_eq!(targets.id_of("socket_create"), parsed.id_by_type_name_kind("bpf_lsm_socket_create", BtfKind::Func).ok());
+        assert_eq!(
+            targets.id_of("socket_create"),
+            parsed.id_by_type_name_kind("bpf_lsm_socket_create", BtfKind::Func).ok()
+        );
         assert!(targets.id_of("socket_create") > Some(100) && targets.id_of("socket").is_none());
     }
 }

@@ -5,6 +5,7 @@ pub mod diag;
 mod hooks;
 mod load;
 mod lsm;
+mod mounts;
 pub mod netns;
 mod ring;
 mod verify;
@@ -17,15 +18,18 @@ use std::{
 use agent_enforcer_common::{
     Config, Counters, Flow, FlowKey, Meter, PinKey, PortKey, Range, RangeKey, SharedSocket, Slot, Socket, judge::Tables,
 };
-use nix::time::ClockId;
 
 pub use self::{
     hooks::guards_cgroup,
     load::Capacity,
     lsm::has_lsm,
+    mounts::{Mount, mounts},
     ring::Ring,
 };
-use crate::sys::map::{Map, Shared};
+use crate::sys::{
+    clock,
+    map::{Map, Shared},
+};
 
 /// A failed step, with what to do about it where that is known.
 #[derive(Debug, thiserror::Error)]
@@ -108,28 +112,10 @@ impl Tables for Kernel {
     }
 
     fn tai_ns(&self) -> u64 {
-        nanoseconds(ClockId::CLOCK_TAI)
+        clock::tai_ns()
     }
 
     fn boot_ns(&self) -> u64 {
-        boot_ns()
+        clock::boot_ns()
     }
-}
-
-pub fn boot_ns() -> u64 {
-    nanoseconds(ClockId::CLOCK_BOOTTIME)
-}
-
-pub fn boot_secs() -> u32 {
-    (boot_ns() / 1_000_000_000) as u32
-}
-
-/// TAI minus UTC in nanoseconds: a whole number of seconds, which a time daemon may set at any time.
-pub fn tai_offset() -> u64 {
-    let utc = nanoseconds(ClockId::CLOCK_REALTIME);
-    (nanoseconds(ClockId::CLOCK_TAI).saturating_sub(utc) + 500_000_000) / 1_000_000_000 * 1_000_000_000
-}
-
-fn nanoseconds(clock: ClockId) -> u64 {
-    clock.now().map_or(0, |time| std::time::Duration::from(time).as_nanos() as u64)
 }

@@ -25,8 +25,7 @@ pub(super) fn all(object: &Object, types: BorrowedFd<'_>) -> Result<Vec<Program>
     let load = |hook: &'static Hook| {
         let function = &object.functions[&object.programs[hook.name].function_key()];
         let Some(target) = hook.lsm.map_or(Some(0), |name| targets.as_ref()?.id_of(name)) else { return Ok(None) };
-        let code =
-            Code { name: hook.name, program_type: hook.program_type, kind: hook.kind, target, function, types };
+        let code = Code { name: hook.name, program_type: hook.program_type, kind: hook.kind, target, function, types };
         match program::load(&code, &object.license) {
             // Some hosts forbid the program type outright, before the verifier runs.
             Err(error) if hook.lsm.is_some() && error.kind() == io::ErrorKind::PermissionDenied => Ok(None),

@@ -71,12 +71,7 @@ fn start(
     let view = mounts::View::isolate(plan)?;
     let Ok(go) = read_go(channel) else { return Ok(None) };
     let mut environment = plan.caller.environment_for(&plan.user);
-    environment.extend(
-        desk::ENVIRONMENT
-            .into_iter()
-            .chain([("AGENT_ENFORCER_RUN_ID", &*go.run_id)])
-            .map(|(name, value)| (name.into(), value.into())),
-    );
+    environment.extend(desk::environment(Some(&go.run_id)).into_iter().map(|(name, value)| (name.into(), value)));
     if let Some(certificate) = &go.certificate {
         let dir = Path::new(mounts::TRUST_DIR);
         trust::write(dir, certificate, plan.roots.iter().cloned()).doing("write the certificates")?;

@@ -20,12 +20,12 @@ use rustix::{
 
 use super::{Go, Plan};
 use crate::{
-    kernel::{Doing, Error, Result, cgroup, diag::Diag, netns::Netns},
+    kernel::{self, Doing, Error, Result, diag::Diag, netns::Netns},
     sys::process::mount_read_only,
 };
 
-/// In the command's own `/run`.
-pub(super) const TRUST_DIR: &str = "/run/agent-enforcer";
+/// In the command's own `/run`, where the host's folder of that name is hidden.
+pub(super) const TRUST_DIR: &str = crate::control::RUN_DIR;
 
 /// Holds what other mounts are made from. It is covered before the command starts.
 const STAGE: &str = "/run/.stage";
@@ -52,7 +52,7 @@ impl View {
         // The host's later mounts stay out too: one could bring a second /proc or a new socket.
         mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
             .doing("make the mounts private")?;
-        let table = cgroup::mounts("self").doing("list the mounts")?;
+        let table = kernel::mounts("self").doing("list the mounts")?;
         let sockets = host_sockets(plan);
         private_run(plan, &cwd).doing("make a private /run")?;
         mount("proc", "/proc", "proc", MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC, None)

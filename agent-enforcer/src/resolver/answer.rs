@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use hickory_proto::{
     op::{Message, OpCode},
-    rr::{RData, Record, RecordType},
+    rr::{DNSClass, RData, Record, RecordType},
 };
 
 use crate::{
@@ -31,6 +31,7 @@ impl Answer {
         let mut message = Message::response(0, OpCode::Query);
         message.metadata.response_code = response.metadata.response_code;
         let mut owner = response.queries.first().map(|query| query.name.clone()).unwrap_or_default();
+        response.answers.retain(|record| record.dns_class == DNSClass::IN);
         for _ in 0..MAX_CHAIN {
             let alias = response
                 .answers
@@ -48,7 +49,9 @@ impl Answer {
         let is_wanted = |record: &Record| record.name == owner && record.record_type() == kind;
         message.answers.extend(response.answers.into_iter().filter(is_wanted));
         let most = if message.answers.len() > aliases { MAX_TTL } else { MAX_NEGATIVE_TTL };
-        let ttl = message.answers.iter().chain(&response.authorities).map(|record| record.ttl).fold(most, u32::min);
+        // RFC 2181, 8: a TTL with its top bit set counts as zero.
+        let ttls = message.answers.iter().chain(&response.authorities).map(|record| record.ttl.cast_signed().max(0));
+        let ttl = ttls.map(i32::cast_unsigned).fold(most, u32::min);
         message.answers.iter_mut().for_each(|record| record.ttl = ttl);
         message.queries = response.queries;
         Self { message, ttl }

@@ -1,18 +1,16 @@
 //! Encoded answers whose pins are written. A pin outlasts its answer, so a hit needs no new one.
+//! Times are since boot, as the pins' are: an answer must not sleep through a suspend that its pin does not.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 
 use super::Key;
 
-/// Per guard; a small answer takes about 150 bytes. A miss costs only a query upstream.
+/// Per guard; a small answer takes about 200 bytes. A miss costs only a query upstream.
 const MAX_BYTES: usize = 48 << 10;
-const ENTRY_BYTES: usize = 100;
+const ENTRY_BYTES: usize = 140;
 
 #[derive(Default)]
 pub(super) struct Cache {
@@ -22,23 +20,24 @@ pub(super) struct Cache {
 
 struct Entry {
     message: Arc<[u8]>,
-    expires: Instant,
+    expires: u32,
     /// Another contract may reject the answer, or pin it on other ports.
     generation: u32,
 }
 
 impl Cache {
     /// The answer, and the seconds that it has left.
-    pub fn get(&self, key: &Key, generation: u32, now: Instant) -> Option<(Arc<[u8]>, u32)> {
+    pub fn get(&self, key: &Key, generation: u32, now: Duration) -> Option<(Arc<[u8]>, u32)> {
+        let now = now.as_secs() as u32;
         let entry = self.entries.get(key).filter(|entry| entry.generation == generation && entry.expires > now)?;
-        Some((entry.message.clone(), (entry.expires - now).as_secs() as u32))
+        Some((entry.message.clone(), entry.expires - now))
     }
 
-    pub fn insert(&mut self, key: Key, message: Arc<[u8]>, ttl: u32, generation: u32, now: Instant) {
-        if ttl == 0 {
+    pub fn insert(&mut self, key: Key, message: Arc<[u8]>, ttl: u32, generation: u32, now: Duration) {
+        let entry = Entry { message, expires: now.as_secs() as u32 + ttl, generation };
+        if ttl == 0 || entry.size() > MAX_BYTES {
             return;
         }
-        let entry = Entry { message, expires: now + Duration::from_secs(ttl.into()), generation };
         while self.bytes + entry.size() > MAX_BYTES
             && let Some((_, evicted)) = self.entries.swap_remove_index(fastrand::usize(..self.entries.len().max(1)))
         {
@@ -48,8 +47,8 @@ impl Cache {
         self.bytes -= self.entries.insert(key, entry).map_or(0, |replaced| replaced.size());
     }
 
-    pub fn expire(&mut self, now: Instant) {
-        self.entries.retain(|_, entry| entry.expires > now);
+    pub fn expire(&mut self, now: Duration) {
+        self.entries.retain(|_, entry| u64::from(entry.expires) > now.as_secs());
         self.entries.shrink_to_fit();
         self.bytes = self.entries.values().map(Entry::size).sum();
     }
@@ -74,7 +73,7 @@ mod tests {
 
     #[test]
     fn an_answer_ends_with_its_ttl_or_its_generation() {
-        let (mut cache, start) = (Cache::default(), Instant::now());
+        let (mut cache, start) = (Cache::default(), Duration::from_secs(100));
         cache.insert(key(0), [1].into(), 10, 7, start);
         let left =
             |seconds, generation| cache.get(&key(0), generation, start + Duration::from_secs(seconds)).map(|hit| hit.1);
@@ -83,7 +82,7 @@ mod tests {
 
     #[test]
     fn stays_within_its_size_and_keeps_the_newest() {
-        let (mut cache, now) = (Cache::default(), Instant::now());
+        let (mut cache, now) = (Cache::default(), Duration::from_secs(100));
         for number in 0..10_000 {
             cache.insert(key(number), [0; 60].into(), 60, 1, now);
             assert!(cache.get(&key(number), 1, now).is_some());

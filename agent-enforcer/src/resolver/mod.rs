@@ -5,59 +5,37 @@ mod cache;
 mod judge;
 pub mod serve;
 mod settings;
+mod steward;
 mod upstream;
 mod wire;
 
-use std::{io, net::IpAddr, os::fd::OwnedFd, sync::Arc, time::Instant};
+use std::{net::IpAddr, sync::Arc};
 
 use agent_enforcer_common::{EventKind, Reason, Who};
 use foldhash::HashMap;
 use hickory_proto::{op::ResponseCode, rr::RecordType};
 use parking_lot::Mutex;
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use tokio::sync::OnceCell;
 
-pub use self::settings::{Settings, Snapshot, Source, SystemFile};
 use self::{
     answer::Answer,
     cache::Cache,
     judge::Ruling,
+    steward::patiently,
     upstream::Upstream,
     wire::{Question, Transport},
+};
+pub use self::{
+    settings::{Settings, Snapshot, Source, SystemFile},
+    steward::{Busy, Steward, Unguarded, new_socket},
 };
 use crate::{
     account::Account,
     audit::Attempt,
     contract::{Host, HostName, Refusal},
     policy::Policy,
+    sys::clock::since_boot,
 };
-
-/// What a guard does for its resolver and gateway. The defaults suit a process without one.
-pub trait Steward: Send + Sync {
-    /// Opens `addresses` to the workload under `name`, for `ttl` seconds and a grace period.
-    fn pin(&self, _name: &HostName, _addresses: &[IpAddr], _ttl: u32) -> Result<(), String> {
-        Ok(())
-    }
-
-    /// The addresses pinned for `name` now.
-    fn pinned(&self, _name: &HostName) -> Vec<IpAddr> {
-        Vec::new()
-    }
-
-    /// A non-blocking socket in the workload's network namespace.
-    fn socket(&self, peer: IpAddr, kind: SocketType) -> io::Result<OwnedFd> {
-        new_socket(peer, kind)
-    }
-}
-
-pub struct Unguarded;
-
-impl Steward for Unguarded {}
-
-pub fn new_socket(family_of: IpAddr, kind: SocketType) -> io::Result<OwnedFd> {
-    let family = if family_of.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    Ok(rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?)
-}
 
 /// Why a name gave no addresses.
 #[derive(Clone, Debug)]
@@ -113,6 +91,11 @@ impl Resolver {
             }
         };
         attempt.host = Some(question.text());
+        if question.has_later_edns() {
+            question.refuse_edns(out);
+            self.account.note(Attempt { detail: Some("an unknown version of EDNS, answered here".into()), ..attempt });
+            return None;
+        }
         match self.judge(policy, &question, attempt) {
             Ruling::Local(attempt, code, address) => {
                 attempt.into_iter().for_each(|attempt| self.account.note(attempt));
@@ -120,7 +103,7 @@ impl Resolver {
             }
             Ruling::Upstream(name, attempt) => {
                 let key = (name, question.kind);
-                let Some((message, ttl)) = self.cache.lock().get(&key, policy.generation, Instant::now()) else {
+                let Some((message, ttl)) = self.cache.lock().get(&key, policy.generation, since_boot()) else {
                     return Some(Waiting { question, name: key.0, attempt });
                 };
                 self.account.note(attempt);
@@ -161,7 +144,7 @@ impl Resolver {
         }
         let ask = async |kind| {
             let key = (name.clone(), kind);
-            let cached = self.cache.lock().get(&key, self.account.policy().generation, Instant::now());
+            let cached = self.cache.lock().get(&key, self.account.policy().generation, since_boot());
             match cached {
                 Some((message, _)) => Ok(message),
                 None => self.resolve(key).await,
@@ -171,6 +154,11 @@ impl Resolver {
             (Err(refused @ Failure::Refused(_)), _) | (_, Err(refused @ Failure::Refused(_))) => Err(refused),
             (v4, v6) => Ok([v4?, v6?].iter().flat_map(|message| wire::addresses(message)).collect()),
         }
+    }
+
+    /// The addresses that are pinned for `name` now.
+    pub async fn pinned(&self, name: &HostName) -> Vec<IpAddr> {
+        patiently(|| self.steward.pinned(name)).await
     }
 
     /// Asks upstream again for a name in use, so that its pins do not lapse.
@@ -184,7 +172,7 @@ impl Resolver {
 
     /// Frees what has outlived its use.
     pub fn tidy(&self) {
-        self.cache.lock().expire(Instant::now());
+        self.cache.lock().expire(since_boot());
         self.upstream.close_idle();
     }
 
@@ -208,12 +196,13 @@ impl Resolver {
         if let Err((refusal, address)) = answer.vet(name, &policy) {
             return Err(Failure::Refused(Box::new(Attempt { address, ..attempt().denied(&refusal) })));
         }
-        if let Err(why) = self.steward.pin(name, &answer.addresses(), answer.ttl) {
+        let (addresses, pinned_at) = (answer.addresses(), since_boot());
+        if let Err(why) = patiently(|| self.steward.pin(name, &addresses, answer.ttl)).await {
             return Err(Failure::Refused(Box::new(attempt().denied(&Refusal::new(Reason::BudgetExceeded, why)))));
         }
         let ttl = answer.ttl;
         let message: Arc<[u8]> = answer.encode().map_err(Failure::Unavailable)?.into();
-        self.cache.lock().insert(key.clone(), message.clone(), ttl, policy.generation, Instant::now());
+        self.cache.lock().insert(key.clone(), message.clone(), ttl, policy.generation, pinned_at);
         Ok(message)
     }
 }

@@ -26,7 +26,7 @@ use crate::sys::socket::{BATCH, receive, watch};
 const MAX_WAITING: usize = 8192;
 
 /// The same for one TCP connection, which is simply not read meanwhile.
-const MAX_PIPELINED: usize = 64;
+const MAX_PIPELINED: usize = 16;
 
 const TCP_IDLE: Duration = Duration::from_secs(30);
 
@@ -130,7 +130,7 @@ pub async fn tcp(resolver: Arc<Resolver>, stream: TcpStream, who: Who) {
     let (mut reader, writer) = stream.into_split();
     let writer = Arc::new(Mutex::new(writer));
     let mut waiting = JoinSet::new();
-    while let Ok(Ok(query)) = timeout(TCP_IDLE, read_framed(&mut reader)).await {
+    while let Ok(Ok(query)) = timeout(TCP_IDLE, read_framed(&mut reader, QUERY_BYTES)).await {
         while waiting.try_join_next().is_some()
             || (waiting.len() >= MAX_PIPELINED && waiting.join_next().await.is_some())
         {}
@@ -147,9 +147,14 @@ pub async fn tcp(resolver: Arc<Resolver>, stream: TcpStream, who: Who) {
     while waiting.join_next().await.is_some() {}
 }
 
-pub(super) async fn read_framed(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
-    let mut message = vec![0; stream.read_u16().await?.into()];
+/// A message longer than `most` is cut there, as a datagram would be.
+pub(super) async fn read_framed(stream: &mut (impl AsyncRead + Unpin), most: usize) -> io::Result<Vec<u8>> {
+    let len = usize::from(stream.read_u16().await?);
+    let mut message = vec![0; len.min(most)];
     stream.read_exact(&mut message).await?;
+    if len > most {
+        tokio::io::copy(&mut stream.take((len - most) as u64), &mut tokio::io::sink()).await?;
+    }
     Ok(message)
 }
 

@@ -8,8 +8,8 @@ use std::{
 };
 
 use hickory_proto::{
-    op::{Edns, Message, MessageType, OpCode, Query, ResponseCode},
-    rr::{Name, RecordType},
+    op::{Message, ResponseCode},
+    rr::RecordType,
 };
 use parking_lot::Mutex;
 use rustix::net::SocketType;
@@ -23,7 +23,7 @@ use tokio::{
 use super::{
     Steward,
     serve::{read_framed, write_framed},
-    wire::EDNS_PAYLOAD,
+    wire,
 };
 use crate::contract::HostName;
 
@@ -67,21 +67,21 @@ impl Upstream {
         name: &HostName,
         kind: RecordType,
     ) -> Result<Message, String> {
-        let id = u16::from_ne_bytes(crate::sys::random().map_err(|error| error.to_string())?);
-        let mut query = Message::new(id, MessageType::Query, OpCode::Query);
-        query.metadata.recursion_desired = true;
-        let labels = name.as_str().split('.').map(str::as_bytes);
-        query.add_query(Query::query(Name::from_labels(labels).map_err(|error| error.to_string())?, kind));
-        query.edns.insert(Edns::new()).set_max_payload(EDNS_PAYLOAD);
+        let id = crate::sys::random().map_err(|error| error.to_string())?;
         let ask_all = async {
             let _turn = self.turns.acquire().await;
-            self.race(steward, servers, &query).await
+            self.race(steward, servers, |is_old| wire::query(id, name, kind, is_old)).await
         };
         timeout(DEADLINE, ask_all).await.unwrap_or_else(|_| Err("the upstream resolver did not answer in time".into()))
     }
 
     /// Starts the next server when the last is slow or has failed. A slow one may still win.
-    async fn race(&self, steward: &dyn Steward, servers: &[SocketAddr], query: &Message) -> Result<Message, String> {
+    async fn race(
+        &self,
+        steward: &dyn Steward,
+        servers: &[SocketAddr],
+        query: impl Fn(bool) -> Vec<u8> + Copy,
+    ) -> Result<Message, String> {
         let first = self.preferred.load(Relaxed);
         let tries = (0..servers.len()).map(|offset| (first + offset) % servers.len()).map(|at| async move {
             let response = self.exchange(steward, servers[at], query).await;
@@ -94,34 +94,34 @@ impl Upstream {
         Ok(response)
     }
 
-    async fn exchange(&self, steward: &dyn Steward, server: SocketAddr, query: &Message) -> io::Result<Message> {
-        let mut response = self.over_udp(steward, server, query).await?;
+    async fn exchange(
+        &self,
+        steward: &dyn Steward,
+        server: SocketAddr,
+        build: impl Fn(bool) -> Vec<u8>,
+    ) -> io::Result<Message> {
+        let mut query = build(false);
+        let mut response = self.over_udp(steward, server, &query).await?;
         if response.metadata.response_code == ResponseCode::FormErr {
             // RFC 6891, 7: this is how a server without EDNS answers.
-            let mut plain = query.clone();
-            plain.edns = None;
-            response = self.over_udp(steward, server, &plain).await?;
+            query = build(true);
+            response = Box::pin(self.over_udp(steward, server, &query)).await?;
         }
         if response.metadata.truncation {
-            response = Box::pin(over_tcp(steward, server, query)).await?;
+            response = Box::pin(over_tcp(steward, server, &query)).await?;
         }
         match response.metadata.response_code {
-            ResponseCode::NoError | ResponseCode::NXDomain if response.queries == query.queries => {
-                // Upstream may have changed the letter case.
-                response.queries.clone_from(&query.queries);
-                Ok(response)
-            }
+            ResponseCode::NoError | ResponseCode::NXDomain if !response.metadata.truncation => Ok(response),
             code => Err(io::Error::other(format!("it answered {code:?}"))),
         }
     }
 
-    async fn over_udp(&self, steward: &dyn Steward, server: SocketAddr, query: &Message) -> io::Result<Message> {
+    async fn over_udp(&self, steward: &dyn Steward, server: SocketAddr, query: &[u8]) -> io::Result<Message> {
         let reused = self.idle.lock().pop().filter(|link| link.server == server && link.made.elapsed() < SOCKET_LIFE);
         let link = reused.map_or_else(|| Link::open(steward, server), Ok)?;
-        let bytes = query.to_vec().map_err(io::Error::other)?;
         let mut patience = PATIENCE;
         loop {
-            link.socket.get_ref().send(&bytes)?;
+            link.socket.get_ref().send(query)?;
             if let Ok(response) = timeout(patience, link.response_to(query)).await {
                 let response = response?;
                 self.idle.lock().push(link);
@@ -146,12 +146,12 @@ impl Link {
     }
 
     /// Passes over whatever is not the answer.
-    async fn response_to(&self, query: &Message) -> io::Result<Message> {
+    async fn response_to(&self, query: &[u8]) -> io::Result<Message> {
         loop {
             let received = self.socket.async_io(Interest::READABLE | Interest::ERROR, |socket| {
                 let mut buffer = [std::mem::MaybeUninit::uninit(); 4096];
                 let ((bytes, _), _) = rustix::net::recv(socket, &mut buffer, rustix::net::RecvFlags::empty())?;
-                Ok(decode(bytes, query))
+                Ok(wire::response(bytes, query))
             });
             if let Some(response) = received.await? {
                 return Ok(response);
@@ -160,19 +160,10 @@ impl Link {
     }
 }
 
-async fn over_tcp(steward: &dyn Steward, server: SocketAddr, query: &Message) -> io::Result<Message> {
+async fn over_tcp(steward: &dyn Steward, server: SocketAddr, query: &[u8]) -> io::Result<Message> {
     let mut stream =
         TcpSocket::from_std_stream(steward.socket(server.ip(), SocketType::STREAM)?.into()).connect(server).await?;
-    write_framed(&mut stream, &query.to_vec().map_err(io::Error::other)?).await?;
-    decode(&read_framed(&mut stream).await?, query).ok_or_else(|| io::Error::other("it answered another question"))
-}
-
-fn decode(bytes: &[u8], query: &Message) -> Option<Message> {
-    // A truncated response may end in mid-record; only its header matters.
-    let is_truncated = bytes.get(2)? & 0x02 != 0;
-    let header = [bytes.get(..4)?, &[0; 8]].concat();
-    let response = Message::from_vec(if is_truncated { &header } else { bytes }).ok()?;
-    let is_error = !matches!(response.metadata.response_code, ResponseCode::NoError | ResponseCode::NXDomain);
-    let is_ours = response.metadata.id == query.metadata.id && response.metadata.message_type == MessageType::Response;
-    (is_ours && (is_truncated || is_error || response.queries == query.queries)).then_some(response)
+    write_framed(&mut stream, query).await?;
+    wire::response(&mut read_framed(&mut stream, u16::MAX.into()).await?, query)
+        .ok_or_else(|| io::Error::other("it answered another question"))
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use compact_str::CompactString;
 use hickory_proto::{
-    op::{Message, MessageType, OpCode, ResponseCode},
+    op::{Edns, Message, MessageType, OpCode, ResponseCode},
     rr::{DNSClass, RecordType},
 };
 use smallvec::SmallVec;
@@ -33,7 +33,8 @@ pub(super) struct Question {
     pub kind: RecordType,
     /// The header and the question, as the client wrote them.
     head: SmallVec<[u8; 80]>,
-    edns: bool,
+    /// The version, if the client uses EDNS.
+    edns: Option<u8>,
     limit: usize,
 }
 
@@ -66,7 +67,7 @@ impl Question {
             odd,
             kind: query.query_type,
             head: head.into(),
-            edns: message.edns.is_some(),
+            edns: message.edns.as_ref().map(Edns::version),
             limit: limit.into(),
         })
     }
@@ -74,6 +75,17 @@ impl Question {
     /// The name, for the log.
     pub fn text(&self) -> CompactString {
         self.host.as_ref().map_or_else(|| self.odd.clone(), |name| name.as_str().into())
+    }
+
+    pub fn has_later_edns(&self) -> bool {
+        self.edns > Some(0)
+    }
+
+    /// BADVERS, whose high bits stand in the OPT record (RFC 6891, 6.1.3).
+    pub fn refuse_edns(&self, out: &mut Vec<u8>) {
+        self.assemble(ResponseCode::BADVERS.low(), 0, &[], out);
+        let opt = out.len() - OPT.len();
+        out[opt + 5] = ResponseCode::BADVERS.high();
     }
 
     /// Answers without upstream. `address` is given only if the question is for its family, and is not to be cached.
@@ -111,10 +123,10 @@ impl Question {
     }
 
     fn assemble(&self, code: u8, count: u16, records: &[u8], out: &mut Vec<u8>) {
-        let opt = if self.edns { &OPT[..] } else { &[] };
+        let opt = if self.edns.is_some() { &OPT[..] } else { &[] };
         let fits = self.head.len() + records.len() + opt.len() <= self.limit;
         let (count, records) = if fits { (count, records) } else { (0, &[][..]) };
-        header(&self.head, code, !fits, [1, count, 0, self.edns.into()], out);
+        header(&self.head, code, !fits, [1, count, 0, self.edns.is_some().into()], out);
         out.extend_from_slice(&self.head[HEADER..]);
         out.extend_from_slice(records);
         out.extend_from_slice(opt);
@@ -142,6 +154,39 @@ fn skip_name(message: &[u8], mut at: usize) -> Option<usize> {
             len => at += 1 + usize::from(len),
         }
     }
+}
+
+/// A query of ours: one question, recursion desired, and EDNS unless the server `is_old`.
+pub(super) fn query(id: [u8; 2], name: &HostName, kind: RecordType, is_old: bool) -> Vec<u8> {
+    let mut query = Vec::with_capacity(HEADER + name.as_str().len() + 6 + OPT.len());
+    query.extend([id[0], id[1], 1, 0, 0, 1, 0, 0, 0, 0, 0, (!is_old).into()]);
+    for label in name.as_str().split('.').chain([""]) {
+        query.push(label.len() as u8);
+        query.extend_from_slice(label.as_bytes());
+    }
+    query.extend_from_slice([kind.into(), DNSClass::IN.into()].map(u16::to_be_bytes).as_flattened());
+    query.extend_from_slice(if is_old { &[] } else { &OPT });
+    query
+}
+
+/// `bytes` as the response to `query`, if it is that. Its question is spelled as ours was.
+pub(super) fn response(bytes: &mut [u8], query: &[u8]) -> Option<Message> {
+    let question = HEADER..skip_name(query, HEADER)? + 4;
+    let (name, rest) = query[question.clone()].split_at(question.len() - 4);
+    let echoed = bytes.get(question.clone()).filter(|_| bytes[4..6] == [0, 1]).map(|echo| echo.split_at(name.len()));
+    let is_echoed = echoed.is_some_and(|echo| echo.0.eq_ignore_ascii_case(name) && echo.1 == rest);
+    if is_echoed {
+        bytes[question.clone()].copy_from_slice(&query[question]);
+    }
+    // A truncated response may end in mid-record; only its header matters.
+    let is_truncated = bytes.get(2)? & 0x02 != 0;
+    if is_truncated {
+        bytes.get_mut(4..HEADER)?.fill(0);
+    }
+    let response = Message::from_vec(if is_truncated { &bytes[..HEADER] } else { bytes }).ok()?;
+    let is_error = !matches!(response.metadata.response_code, ResponseCode::NoError | ResponseCode::NXDomain);
+    let is_ours = bytes[..2] == query[..2] && response.metadata.message_type == MessageType::Response;
+    (is_ours && (is_truncated || is_error || is_echoed)).then_some(response)
 }
 
 pub(super) fn addresses(message: &[u8]) -> Vec<IpAddr> {

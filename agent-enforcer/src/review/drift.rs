@@ -5,7 +5,7 @@ use std::path::Path;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{Damage, Progress, query::Filter, scan};
+use super::{Damage, Filter, Progress, scan};
 use crate::{
     audit::{Alert, ReadError, Record},
     drift::Detector,

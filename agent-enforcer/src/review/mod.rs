@@ -2,6 +2,7 @@
 
 pub mod diff;
 pub mod drift;
+mod filter;
 pub mod learn;
 pub mod query;
 pub mod reach;
@@ -11,4 +12,7 @@ pub mod tools;
 pub mod verify;
 mod witness;
 
-pub use self::scan::{Damage, Progress};
+pub use self::{
+    filter::Filter,
+    scan::{Damage, Progress},
+};

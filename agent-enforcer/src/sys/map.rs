@@ -50,8 +50,7 @@ impl<K: NoUninit + CheckedBitPattern, V: NoUninit + CheckedBitPattern> Map<K, V>
     }
 
     pub fn insert(&self, key: &K, value: &V) -> io::Result<()> {
-        let mut attr =
-            [number(self).into(), std::ptr::from_ref(key) as u64, std::ptr::from_ref(value) as u64];
+        let mut attr = [number(self).into(), std::ptr::from_ref(key) as u64, std::ptr::from_ref(value) as u64];
         // SAFETY: both buffers have the map's sizes.
         unsafe { bpf(MAP_UPDATE_ELEM, &mut attr) }.map(drop)
     }
@@ -59,10 +58,8 @@ impl<K: NoUninit + CheckedBitPattern, V: NoUninit + CheckedBitPattern> Map<K, V>
     /// A missing key is no error.
     pub fn remove(&self, key: &K) -> io::Result<()> {
         // SAFETY: the key has the map's size.
-        absent_as_none(unsafe {
-            bpf(MAP_DELETE_ELEM, &mut [number(self).into(), std::ptr::from_ref(key) as u64])
-        })
-        .map(drop)
+        absent_as_none(unsafe { bpf(MAP_DELETE_ELEM, &mut [number(self).into(), std::ptr::from_ref(key) as u64]) })
+            .map(drop)
     }
 
     pub fn insert_all(&self, entries: impl IntoIterator<Item = (K, V)>) -> io::Result<()> {
@@ -72,8 +69,7 @@ impl<K: NoUninit + CheckedBitPattern, V: NoUninit + CheckedBitPattern> Map<K, V>
             if keys.is_empty() {
                 return Ok(());
             }
-            let mut attr =
-                [0, 0, keys.as_ptr() as u64, values.as_ptr() as u64, pair(keys.len() as u32, number(self))];
+            let mut attr = [0, 0, keys.as_ptr() as u64, values.as_ptr() as u64, pair(keys.len() as u32, number(self))];
             // SAFETY: both arrays hold as many elements as the count says, of the map's sizes.
             unsafe { bpf(MAP_UPDATE_BATCH, &mut attr) }?;
         }
@@ -94,10 +90,8 @@ impl<K: NoUninit + CheckedBitPattern, V: NoUninit + CheckedBitPattern> Map<K, V>
     pub fn keys(&self) -> impl Iterator<Item = K> {
         let next = move |after: Option<&K>| {
             let mut key = std::mem::MaybeUninit::<K::Bits>::zeroed();
-            let mut attr = [
-                number(self).into(),
-                after.map_or(0, |key| std::ptr::from_ref(key) as u64),
-                key.as_mut_ptr() as u64];
+            let mut attr =
+                [number(self).into(), after.map_or(0, |key| std::ptr::from_ref(key) as u64), key.as_mut_ptr() as u64];
             // SAFETY: both buffers have the map's key size, and any bytes are a valid `Bits`.
             checked(unsafe { bpf(MAP_GET_NEXT_KEY, &mut attr).ok().map(|_| key.assume_init())? }).ok()
         };

@@ -2,7 +2,9 @@
 #![allow(unsafe_code)]
 
 mod bpf;
+pub mod clock;
 pub mod map;
+pub mod memory;
 mod privileges;
 pub mod process;
 pub mod program;

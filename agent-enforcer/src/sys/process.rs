@@ -99,12 +99,3 @@ pub fn owner_of(namespace: BorrowedFd<'_>) -> io::Result<OwnedFd> {
             .map(|fd| OwnedFd::from_raw_fd(fd as RawFd))
     }
 }
-
-/// Hands freed memory back to the system, after work that needed much of it for a moment.
-pub fn release_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: the call takes a plain number.
-    unsafe {
-        libc::malloc_trim(0);
-    }
-}

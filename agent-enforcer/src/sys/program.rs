@@ -70,7 +70,8 @@ pub fn load(code: &Code<'_>, licence: &CStr) -> io::Result<OwnedFd> {
         unsafe { open(PROG_LOAD, &mut attr) }
     };
     // The verifier gives up when a signal is pending.
-    let is_interrupted = |tried: &io::Result<_>| tried.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
+    let is_interrupted =
+        |tried: &io::Result<_>| tried.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
     let error = match std::iter::repeat_with(|| try_with(&mut [])).take(5).find(|tried| !is_interrupted(tried)) {
         Some(Err(error)) if error.raw_os_error() != Some(libc::EPERM) => error,
         tried => return tried.unwrap_or(Err(io::ErrorKind::Interrupted.into())),
@@ -99,10 +100,7 @@ pub fn attach(cgroup: impl AsFd, program: impl AsFd, kind: u32, old: Option<Borr
     unsafe {
         bpf(
             PROG_ATTACH,
-            &mut [
-                pair(number(&cgroup), number(&program)),
-                pair(kind, flags),
-                pair(old.as_ref().map_or(0, number), 0)],
+            &mut [pair(number(&cgroup), number(&program)), pair(kind, flags), pair(old.as_ref().map_or(0, number), 0)],
         )
     }
     .map(drop)
@@ -110,8 +108,7 @@ pub fn attach(cgroup: impl AsFd, program: impl AsFd, kind: u32, old: Option<Borr
 
 pub fn detach(cgroup: impl AsFd, program: impl AsFd, kind: u32) -> io::Result<()> {
     // SAFETY: the command takes no address.
-    unsafe { bpf(PROG_DETACH, &mut [pair(number(&cgroup), number(&program)), pair(kind, 0)]) }
-        .map(drop)
+    unsafe { bpf(PROG_DETACH, &mut [pair(number(&cgroup), number(&program)), pair(kind, 0)]) }.map(drop)
 }
 
 /// The programs of one attach type on a cgroup, by name; with `inherited`, its ancestors' too.
@@ -143,10 +140,7 @@ pub fn attached(cgroup: impl AsFd, kind: u32, inherited: bool) -> io::Result<Vec
         let mut info = <[u64; 10]>::zeroed();
         // SAFETY: the buffer has the size given, and its zeros ask for no further array.
         unsafe {
-            bpf(
-                OBJ_GET_INFO_BY_FD,
-                &mut [pair(number(&fd), size_of_val(&info) as u32), info.as_mut_ptr() as u64],
-            )
+            bpf(OBJ_GET_INFO_BY_FD, &mut [pair(number(&fd), size_of_val(&info) as u32), info.as_mut_ptr() as u64])
         }?;
         let name = bytemuck::cast_slice::<_, u8>(&info[8..]).split(|&byte| byte == 0).next().unwrap_or_default();
         programs.push((String::from_utf8_lossy(name).into_owned(), fd));

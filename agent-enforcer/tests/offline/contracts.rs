@@ -75,6 +75,15 @@ fn a_final_slash_tells_a_path_from_a_range() {
 }
 
 #[test]
+fn pretty_indents_the_same_answer() {
+    let folder = Folder::with(&[("c.toml", &granting(&["example.com"]))]);
+    let [plain, pretty] =
+        ["", " --pretty"].map(|flag| folder.run(&format!("check https://example.com --policy c.toml{flag}")));
+    assert_eq!(plain.json(), pretty.json());
+    assert_eq!((plain.stdout.lines().count(), pretty.stdout.lines().count()), (1, 8));
+}
+
+#[test]
 fn agentguard_policies_keep_their_verdicts() {
     let policy = |network: Value| json!({ "network": network }).to_string();
     assert_verdicts(

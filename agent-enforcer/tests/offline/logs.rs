@@ -45,6 +45,17 @@ fn verify_names_the_first_changed_removed_or_moved_line() {
 }
 
 #[test]
+fn a_log_whose_start_was_deleted_verifies_from_the_hash_before() {
+    let folder = logged(numbered(5));
+    let rest: String = folder.read("log").split_inclusive('\n').skip(2).collect();
+    folder.write("log", &rest);
+    let before = Record::parse(rest.lines().next().unwrap().as_bytes()).unwrap().prev;
+    folder.run("verify --log log").fails(1, &format!("--from {before}"));
+    folder.run(&format!("verify --log log --from {before}")).fails(0, "ok: 3 records");
+    folder.run(&format!("verify --log log --from {}", "1".repeat(64))).fails(1, "changed");
+}
+
+#[test]
 fn a_torn_line_loses_nothing_before_or_after_it() {
     let folder = logged(numbered(3));
     let whole = folder.read("log");

@@ -2,6 +2,7 @@
 
 mod contracts;
 mod drift;
+mod layers;
 mod logs;
 mod review;
 mod tables;

@@ -83,6 +83,23 @@ fn reach_says_whether_data_can_be_sent_and_on_whose_ticket() {
 }
 
 #[test]
+fn learn_proposes_a_private_address_only_when_asked_and_a_metadata_service_never() {
+    let denied = |address: &str| {
+        record(
+            0,
+            json!({ "event": "connect", "verdict": "deny", "reason": "private_address", "address": address, "port": 80, "protocol": "tcp" }),
+        )
+    };
+    let folder = logged(vec![denied("10.20.0.5"), denied("169.254.169.254")]);
+    let proposed = |flag| folder.run(&format!("learn --log log --json{flag}")).json()["grants"].take();
+    assert_eq!(proposed(""), json!([]));
+    assert_eq!(
+        proposed(" --private").as_array().unwrap().iter().map(|grant| &grant["destination"]).collect::<Vec<_>>(),
+        ["tcp://10.20.0.5:80"]
+    );
+}
+
+#[test]
 fn learn_adds_only_what_is_missing_and_keeps_comments() {
     let hello = |host: &str| {
         record(

@@ -143,7 +143,7 @@ impl Parser<'_> {
             contract.mode = Mode::Audit;
         }
         contract.hash = hex::encode(hash.finish());
-        contract.index = Index::new(&contract.grants, &contract.deny);
+        contract.index = Index::new(&contract);
         contract
     }
 

@@ -122,7 +122,7 @@ impl Config {
             .find_map(|variable| variable.as_str()?.strip_prefix("JAVA_TOOL_OPTIONS="))
             .map(std::ffi::OsString::from);
         let for_trust = if inspects { trust::environment(TRUST_DIR.as_ref(), java.as_deref()) } else { Vec::new() };
-        for (name, value) in desk::ENVIRONMENT.map(|(name, value)| (name, value.into())).into_iter().chain(for_trust) {
+        for (name, value) in desk::environment(None).into_iter().chain(for_trust) {
             variables.retain(|variable| {
                 variable.as_str().and_then(|variable| variable.split_once('=')).is_none_or(|(other, _)| other != name)
             });

@@ -13,7 +13,7 @@ use http::Method;
 use serde::Serialize;
 
 use self::observe::{Need, Observations};
-use super::{Progress, query::Filter, scan};
+use super::{Filter, Progress, scan};
 use crate::{
     audit::ReadError,
     contract::{Body, Contract, Destination, Host, HostName, HostPattern, Request, Target, World, private},

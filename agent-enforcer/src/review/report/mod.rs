@@ -14,9 +14,8 @@ use serde::Serialize;
 
 use self::tally::{Bucket, Timeline, Top};
 use super::{
-    Progress,
+    Filter, Progress,
     drift::{Finding, Watcher},
-    query::Filter,
     scan,
 };
 use crate::{

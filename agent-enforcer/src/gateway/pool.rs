@@ -1,0 +1,170 @@
+//! One guard's open connections to origins.
+
+use std::{
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use foldhash::HashMap;
+use hyper::client::conn::{http1, http2};
+use parking_lot::Mutex;
+
+use super::upload::Upload;
+use crate::contract::Target;
+
+const IDLE_TIME: Duration = Duration::from_secs(30);
+
+/// Connections that are kept for reuse.
+const MAX_KEPT: usize = 256;
+
+/// Streams on one connection, if the origin takes as many.
+pub(super) const MAX_STREAMS: usize = 100;
+
+/// From this size on, responses are quicker on connections of their own.
+const BULK_BYTES: u64 = 256 << 10;
+
+/// Which HTTP to speak to the origin.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Dialect {
+    Http1,
+    /// Without TLS, because the client did so.
+    Http2,
+    /// HTTP/2 if the origin offers it.
+    Negotiated,
+    /// The same, but HTTP/1.1 while the origin sends bulk, or once it has turned the request away.
+    Quickest,
+}
+
+#[derive(Default)]
+pub(super) struct Pool(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    origins: HashMap<Target, Kept>,
+    count: usize,
+}
+
+#[derive(Default)]
+struct Kept {
+    links: Vec<(Link, Instant)>,
+    is_bulky: bool,
+}
+
+pub(super) struct Link {
+    pub sender: Sender,
+    pub address: IpAddr,
+    /// What it was opened for; never `Quickest`.
+    pub dialect: Dialect,
+}
+
+pub(super) enum Sender {
+    Http1(http1::SendRequest<Upload>),
+    /// Shared. Each request holds the origin's limit of streams, so its holders count the streams.
+    Http2(http2::SendRequest<Upload>, Arc<AtomicUsize>),
+}
+
+/// A connection in use. An HTTP/1 one closes unless it is given back.
+pub(super) struct Loan {
+    pub pool: Arc<Pool>,
+    pub link: Link,
+}
+
+impl Loan {
+    /// After a whole response, whose body had `bytes`.
+    pub fn give_back(self, target: &Target, bytes: u64) {
+        let state = &mut *self.pool.0.lock();
+        if let Some(kept) = state.origins.get_mut(target) {
+            kept.is_bulky = bytes >= BULK_BYTES;
+        }
+        if matches!(self.link.sender, Sender::Http1(_)) {
+            state.keep(target, self.link);
+        }
+    }
+}
+
+impl Link {
+    fn share(&self) -> Option<Self> {
+        let Sender::Http2(sender, limit) = &self.sender else { return None };
+        Some(Self { sender: Sender::Http2(sender.clone(), limit.clone()), ..*self })
+    }
+
+    fn is_closed(&self) -> bool {
+        match &self.sender {
+            Sender::Http1(sender) => sender.is_closed(),
+            Sender::Http2(sender, _) => sender.is_closed(),
+        }
+    }
+
+    fn takes(&self, dialect: Dialect) -> bool {
+        match &self.sender {
+            Sender::Http1(_) => dialect == Dialect::Http1 || dialect == self.dialect,
+            // Past the limit a request would wait behind streams that may never end. The pool and
+            // the connection's task are holders too.
+            Sender::Http2(_, limit) => {
+                dialect == self.dialect && Arc::strong_count(limit) < limit.load(Relaxed).min(MAX_STREAMS) + 2
+            }
+        }
+    }
+}
+
+impl Pool {
+    /// A connection that can take a request now, or else the dialect in which to open one.
+    pub fn take(&self, target: &Target, dialect: Dialect, is_fit: impl Fn(IpAddr) -> bool) -> Result<Link, Dialect> {
+        let State { origins, count } = &mut *self.0.lock();
+        let kept = origins.get_mut(target);
+        let dialect = match dialect {
+            Dialect::Quickest if kept.as_ref().is_some_and(|kept| kept.is_bulky) => Dialect::Http1,
+            Dialect::Quickest => Dialect::Negotiated,
+            dialect => dialect,
+        };
+        let links = &mut kept.ok_or(dialect)?.links;
+        let found =
+            links.iter().rposition(|(link, _)| link.takes(dialect) && !link.is_closed() && is_fit(link.address));
+        let at = found.ok_or(dialect)?;
+        links[at].1 = Instant::now();
+        Ok(links[at].0.share().unwrap_or_else(|| {
+            *count -= 1;
+            links.remove(at).0
+        }))
+    }
+
+    /// Lets other requests use a new connection, if it can be shared.
+    pub fn offer(&self, target: &Target, link: &Link) {
+        link.share().into_iter().for_each(|shared| self.0.lock().keep(target, shared));
+    }
+
+    /// Gives no further request to a connection that has failed one.
+    pub fn retire(&self, target: &Target, failed: &Link) {
+        let (Sender::Http2(_, failed), State { origins, count }) = (&failed.sender, &mut *self.0.lock()) else {
+            return;
+        };
+        let is_it =
+            |(link, _): &mut (Link, _)| matches!(&link.sender, Sender::Http2(_, own) if Arc::ptr_eq(own, failed));
+        *count -= origins.get_mut(target).map_or(0, |kept| kept.links.extract_if(.., is_it).count());
+    }
+
+    pub fn close_idle(&self) {
+        self.0.lock().retain(|link, used| used.elapsed() < IDLE_TIME && !link.is_closed());
+    }
+}
+
+impl State {
+    fn keep(&mut self, target: &Target, link: Link) {
+        if self.count >= MAX_KEPT {
+            let oldest = self.origins.values().flat_map(|kept| &kept.links).map(|&(_, used)| used).min();
+            self.retain(|link, used| Some(used) != oldest && !link.is_closed());
+        }
+        self.count += 1;
+        self.origins.entry(target.clone()).or_default().links.push((link, Instant::now()));
+    }
+
+    fn retain(&mut self, is_wanted: impl Fn(&Link, Instant) -> bool) {
+        self.origins.values_mut().for_each(|kept| kept.links.retain(|(link, used)| is_wanted(link, *used)));
+        self.origins.retain(|_, kept| !kept.links.is_empty());
+        self.count = self.origins.values().map(|kept| kept.links.len()).sum();
+    }
+}

@@ -1,0 +1,141 @@
+//! Changes to a guard that is in force, each in one step.
+
+use std::sync::Arc;
+
+use agent_enforcer_common::Config;
+use jiff::Timestamp;
+
+use super::{Amendments, Engine, Guard, book::Book, instance::Setup, pins::pin_hosts, store::Saved};
+use crate::{
+    contract::{Bundle, Contract},
+    kernel::{self, Doing, Error, netns::Netns},
+    policy::Policy,
+    resolver::Source,
+};
+
+impl Guard {
+    /// Puts another contract, or other amendments, in force in one step. `why` goes to the log.
+    pub fn change(
+        &self,
+        engine: &Engine,
+        bundle: Option<Bundle>,
+        amendments: Amendments,
+        why: &str,
+    ) -> kernel::Result<bool> {
+        let setup = &mut *self.setup.lock();
+        let bundle = bundle.unwrap_or_else(|| setup.spec.bundle.clone());
+        if setup.site.is_none() || (&bundle, &amendments) == (&setup.spec.bundle, &setup.amendments) {
+            return Ok(false);
+        }
+        let contract = engine.contract(amendments.apply(&bundle))?;
+        let before =
+            (std::mem::replace(&mut setup.spec.bundle, bundle), std::mem::replace(&mut setup.amendments, amendments));
+        if let Err(error) = self.install(
+            engine,
+            setup,
+            contract.clone(),
+            |_| false,
+            |config| engine.kernel.configure(self.cgroup(), config),
+        ) {
+            (setup.spec.bundle, setup.amendments) = before;
+            return Err(error);
+        }
+        self.account.journal.announce_contract(contract, Some(why.into()));
+        Ok(true)
+    }
+
+    /// Attaches again any hook that something else has taken off.
+    pub fn repair(&self, engine: &Engine) -> kernel::Result<()> {
+        let setup = self.setup.lock();
+        if setup.site.is_none() || !self.cgroup().exists() || engine.kernel.missing(self.cgroup()).1.is_empty() {
+            return Ok(());
+        }
+        let config = self.rules.state.lock().config;
+        engine.kernel.attach(self.cgroup(), &config)
+    }
+
+    /// Serves the workload in another network namespace, or with other resolver settings.
+    pub fn rehome(&self, engine: &Arc<Engine>, netns: Netns, source: Source) -> kernel::Result<()> {
+        let setup = &mut *self.setup.lock();
+        if setup.site.is_none() {
+            return Ok(());
+        }
+        *self.rules.netns.write() = Arc::new(netns);
+        setup.spec.resolver = source;
+        let ports = self.open_site(engine, setup)?;
+        self.rules.reconfigure(Some(ports))?;
+        self.reinstall(engine, setup, |_| false)
+    }
+
+    /// Writes the same contract as a new generation, after `edit` has changed the book.
+    pub(super) fn reinstall(
+        &self,
+        engine: &Engine,
+        setup: &mut Setup,
+        edit: impl FnOnce(&mut Book) -> bool,
+    ) -> kernel::Result<()> {
+        self.install(engine, setup, self.account.policy().contract.clone(), edit, |config| {
+            engine.kernel.configure(self.cgroup(), config)
+        })
+    }
+
+    pub(super) fn install(
+        &self,
+        engine: &Engine,
+        setup: &mut Setup,
+        contract: Arc<Contract>,
+        edit: impl FnOnce(&mut Book) -> bool,
+        flip: impl FnOnce(&Config) -> kernel::Result<()>,
+    ) -> kernel::Result<()> {
+        let policy = Policy {
+            contract,
+            own: engine.own_addresses(),
+            revoked: setup.amendments.revoked,
+            generation: engine.kernel.next_generation(),
+        };
+        if policy.contract.needs_gateway() {
+            self.authority
+                .certificate()
+                .map_err(|error| Error::new("make a certificate authority", error.to_string()))?;
+        }
+        let is_first = self.account.policy().generation == 0;
+        let prepared = self.rules.prepare(policy, false)?;
+        let policy = prepared.policy.clone();
+        setup.settings = setup.site.as_ref().map(|site| site.resolver.settings.current());
+        setup.since = Timestamp::now();
+        let hosts = setup.settings.as_ref().map_or(&[][..], |settings| &settings.hosts);
+        self.rules.switch(
+            prepared,
+            |book| edit(book) | pin_hosts(book, hosts, &policy),
+            |config| {
+                // Saved first: an engine that dies in between finds that the generations differ, and finishes the change.
+                self.save(engine, setup, &policy, config)?;
+                flip(config)?;
+                self.account.set_policy(policy.clone());
+                Ok(())
+            },
+        )?;
+        if !is_first {
+            engine.request_cut(self);
+        }
+        Ok(())
+    }
+
+    fn save(&self, engine: &Engine, setup: &Setup, policy: &Policy, config: &Config) -> kernel::Result<()> {
+        let saved = || Saved {
+            id: self.id,
+            cgroup_id: self.cgroup().id(),
+            netns_id: self.netns().id(),
+            name_key: config.name_key.0,
+            started: self.started,
+            spec: setup.spec.clone(),
+            amendments: setup.amendments.clone(),
+            generation: policy.generation,
+            since: setup.since,
+            own: policy.own.to_vec(),
+            meters: self.rules.meters.saved(),
+            authority: self.authority.saved().cloned(),
+        };
+        engine.store.save(self.id, saved).doing("save the guard's state")
+    }
+}
