@@ -78,7 +78,8 @@ pub fn by_peer(tables: &impl Tables, config: &Config, from: &Endpoint, slot: &mu
         slot.rule = range.rule;
         return Err(Reason::DenylistMatch);
     }
-    literal(tables, config, range.class, protocol::TCP, from.port, slot);
+    // Each range of peers has all its ports in one class.
+    tables.port(&PortKey::new(config.generation, range.class, protocol::TCP, from.port, 16), slot);
     if slot.lane == Lane::Closed { Err(Reason::NotInAllowlist) } else { Ok(()) }
 }
 

@@ -11,9 +11,10 @@ use crate::{
 
 /// The name, the path, and further arguments of wrk.
 pub const LOADS: [(&str, &str, &[&str]); 3] = [
-    ("keep-alive requests", "", &["-c32"]),
-    ("1 MiB responses", "large", &["-c4"]),
-    ("new TLS connections", "", &["-c8", "-H", "Connection: close"]),
+    ("keep-alive requests", "", &["-t1", "-c32"]),
+    ("1 MiB responses", "large", &["-t1", "-c4"]),
+    // One thread's own handshakes would be the limit, whatever stood in between.
+    ("new TLS connections", "", &["-t2", "-c8", "-H", "Connection: close"]),
 ];
 
 pub fn sink_contract(count: usize) -> String {
@@ -75,7 +76,7 @@ pub fn listening(command: &mut Command, port: u16) -> Background {
 
 /// Successful requests a second.
 pub fn wrk(mut prefix: Command, host: &str, path: &str, options: &[&str]) -> f64 {
-    let output = lab::ran(prefix.args(["wrk", "-t1", "-d1s"]).args(options).arg(format!("https://{host}/{path}"))).ok();
+    let output = lab::ran(prefix.args(["wrk", "-d1s"]).args(options).arg(format!("https://{host}/{path}"))).ok();
     assert!(
         !output.contains("Non-2xx") && (!output.contains("Socket errors") || output.contains("connect 0,")),
         "{output}"

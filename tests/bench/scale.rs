@@ -52,13 +52,13 @@ pub fn guards(_: &Lab) {
     let service = Daemon::start(&["--resolver", UPSTREAM, "--rotate-keep", "1"]);
     let resident = |field| (std::thread::sleep(Duration::from_secs(2)), service.field(field).parse::<f64>().unwrap()).1;
     let status = |name| compare("`status`", "ms", 5, &[(name, &|| time(&mut enforcer(&["status"]), &[0]))]);
-    single("Daemon's memory", "idle, with its code", (resident("RssAnon") + code_kb(&service)) / 1e3, "MB");
+    single("Daemon's memory", "idle, with its code", (resident("RssAnon") + code_kb(&service)) * 1.024 / 1e3, "MB");
     let (idle, mut places) = (resident("RssAnon"), vec![Place::guarded("agent")]);
     let alone = connect_ratio(&places[0], 15);
     let start = Instant::now();
     places.extend((1..GUARDS).map(|_| Place::guarded("agent")));
     let (attaching, guarded) = (start.elapsed(), resident("RssAnon"));
-    single("", "for each of 1,000 guards of 100 rules", (guarded - idle) / GUARDS as f64, "kB");
+    single("", "for each of 1,000 guards of 100 rules", (guarded - idle) * 1.024 / GUARDS as f64, "kB");
     places.iter().for_each(|place| _ = place.load(&["names", &PINS_EACH.to_string()]));
     single(
         "",

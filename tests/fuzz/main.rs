@@ -6,9 +6,10 @@ use std::sync::LazyLock;
 
 use agent_enforcer::{
     audit::{LogSet, Record},
-    contract::{Bundle, Contract, Destination, Request, World, compile::compile, parse_url},
+    contract::{Body, Bundle, Contract, Destination, Request, World, compile::compile, parse_url},
     control,
     drift::Detector,
+    review::{Filter, learn, query, report, verify},
 };
 use agent_enforcer_common::hello::Reader;
 use bytemuck::Zeroable;
@@ -26,6 +27,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         "hello" => hello(bytes),
         "path" => path(&text),
         "log" => log(bytes),
+        "review" => review(bytes),
+        "payload" => payload(&text),
         "control" => control(bytes),
         other => panic!("no such target: {other}"),
     }
@@ -93,6 +96,33 @@ fn log(bytes: &[u8]) {
             detector.observe(&record);
             assert_eq!(Record::parse(&serde_json::to_vec(&record).unwrap()).map(|again| again.time), Ok(record.time));
         }
+    }
+}
+
+/// Each tool gets through any log, and what `learn` writes is a contract.
+fn review(bytes: &[u8]) {
+    let (path, all, quiet) = (std::path::Path::new("log.jsonl"), Filter::default(), &|_, _| {});
+    std::fs::write(path, bytes).unwrap();
+    verify::run(path, None, Some(Default::default()), quiet).unwrap();
+    query::run(path, &all, false, quiet, |_, _, _| {}, |_| std::ops::ControlFlow::Continue(())).unwrap();
+    let report = report::run(path, &all, WORLD.now, quiet).unwrap();
+    assert!(!report.html().unwrap().contains("<script") && !report.markdown().unwrap().contains('\u{1b}'));
+    let options = learn::Options { existing: None, private: true, wildcards: true };
+    let learned = learn::run(path, &all, options, WORLD, quiet).unwrap();
+    let text = learned.to_toml(None, jiff::civil::date(2031, 1, 1)).unwrap();
+    Bundle::text("fuzz.toml", &text).load(WORLD.now).unwrap_or_else(|errors| panic!("{errors}"));
+}
+
+/// No string of a JSON body that passes holds the forbidden word.
+fn payload(text: &str) {
+    static CONTRACT: LazyLock<Contract> = LazyLock::new(|| {
+        let text = "payload_classes.c.forbid = 'AK'\n[[allow]]\ndestination = 'example.com'\nexpires_at = 'never'\npayload_class = 'c'";
+        Bundle::text("fuzz.toml", text).load(WORLD.now).unwrap()
+    });
+    let (target, url) = parse_url("https://example.com/").unwrap();
+    let request = Request { body: Body::Whole(text.as_bytes()), ..Request::new(&target, &url, &http::Method::POST) };
+    if let (Ok(_), Ok(value)) = (CONTRACT.decide(&request, WORLD).verdict(), text.parse::<serde_json::Value>()) {
+        assert!(!value.to_string().contains("AK"));
     }
 }
 

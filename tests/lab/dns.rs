@@ -67,22 +67,25 @@ fn a_thousand_clients_resolve_new_names_and_connect_at_once() {
             )
         });
         let mut probe = lab.guard(&granting(&["tcp://*.example.com:7000"]), &[]);
-        // Each connects the moment that its answer arrives.
+        // Each connects the moment that its answer arrives. Emulation can outlast the resolver's
+        // deadline for upstream, and there a client asks again, as libc would.
         let crowd = "
 import resource, select
 resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))
 waiting, streams, poller = {}, [], select.epoll()
-def arrive(timeout):
-    for number, _ in poller.poll(timeout):
-        with waiting.pop(number) as sock:
-            streams.append(connect(inet_ntoa(sock.recv(512)[-4:]), 7000))
-for number in range(1000):
+def ask(name):
     sock = connect(DNS, 53, SOCK_DGRAM)
-    sock.send(question(f'n{number}.example.com'))
-    waiting[sock.fileno()] = sock
+    sock.send(question(name))
+    waiting[sock.fileno()] = sock, name
     poller.register(sock, select.EPOLLIN)
+def arrive(sock, name):
+    with sock: reply = sock.recv(512)
+    if SLOWNESS > 1 and verdict(reply) == 'SERVFAIL 0': return ask(name)
+    assert verdict(reply) == 'NOERROR 1', verdict(reply)
+    streams.append(connect(inet_ntoa(reply[-4:]), 7000))
+for number in range(1000): ask(f'n{number}.example.com')
 while waiting:
-    arrive(10)
+    for number, _ in poller.poll(10): arrive(*waiting.pop(number))
 sum(echo(stream) == 'ok' for stream in streams)";
         assert_eq!(probe.ask(crowd), 1000);
         probe.finish().ok();

@@ -1,6 +1,7 @@
 //! The real binary and real clients, on the running kernel, inside the sealed lab.
 
 mod attach;
+mod caps;
 mod containers;
 mod daemon;
 mod direct;

@@ -67,11 +67,13 @@ fn for_bpf(subcommand: &str) -> Result<Command> {
         Some(home) => PathBuf::from(home),
         None => std::env::home_dir().context("no home directory")?.join(".cargo"),
     };
-    // The object holds source paths. Remapped, they are the same on every machine.
     let mut flags: Vec<String> =
         ["-Cdebuginfo=2", "-Ctarget-cpu=v3", "-Clink-arg=--btf", "--cfg=bpf_target_arch=\"x86_64\""]
             .map(String::from)
             .into();
+    // Otherwise these become calls to byte loops, which every packet and the verifier must step through.
+    flags.extend(["memcpy", "memmove", "memset"].map(|name| format!("-Clink-arg=--llvm-args=--max-store-{name}=128")));
+    // The object holds source paths. Remapped, they are the same on every machine.
     let registries = fs::read_dir(cargo_home.join("registry/src"))?.map(|entry| Ok(entry?.path()));
     for path in [Ok(root().to_owned()), Ok(sysroot)].into_iter().chain(registries).collect::<Result<Vec<_>>>()? {
         flags.push(format!("--remap-path-prefix={}=", path.display()));

@@ -11,6 +11,8 @@ use crate::{
 
 const HELLO: &[u8] = b"\x16\x03\x01\0\x3b\x01\0\0\x37\x03\x03--------------------------------\0\0\x02\x13\x01\x01\0\0\x0c\0\0\0\x08\0\x06\0\0\x03a.b";
 
+const LOG: &[u8] = include_bytes!("../../agent-enforcer/tests/stored/audit-v1.jsonl");
+
 /// Each with its first inputs.
 const TARGETS: &[(&str, &[&[u8]])] = &[
     (
@@ -25,7 +27,9 @@ const TARGETS: &[(&str, &[&[u8]])] = &[
     ("contract", &[include_bytes!("../../policies/coding-agent.toml"), include_bytes!("../../policies/minimal.toml")]),
     ("hello", &[HELLO]),
     ("path", &[b"open/a/..%2f%2e%2e;x/b\\c"]),
-    ("log", &[include_bytes!("../../agent-enforcer/tests/stored/audit-v1.jsonl")]),
+    ("payload", &[br#"{"a\u0041": ["\\\u004b%4b\ud83d\ude00\n"]}"#]),
+    ("log", &[LOG]),
+    ("review", &[LOG]),
     (
         "control",
         &[
@@ -50,7 +54,7 @@ pub fn run(seconds: u32) -> Result<()> {
         let limits = [
             &format!("-max_total_time={seconds}"),
             "-timeout=5",
-            "-max_len=4096",
+            "-max_len=8192",
             "-verbosity=0",
             "-print_final_stats=1",
             "-print_funcs=0",

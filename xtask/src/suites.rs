@@ -62,8 +62,12 @@ pub fn lab(filters: &[String]) -> Result<()> {
 pub fn long(filters: &[String]) -> Result<()> {
     let settings =
         ["LAB_CYCLES=500", "LAB_MODEL_CASES=100000", "LAB_SOAK_SECONDS=1200", "LAB_DEADLINE=3600"].map(String::from);
-    let all = ["model::", "under_load", "soak::"].map(String::from);
-    build()?.in_lab("lab", &settings)?.arg("--nocapture").args(if filters.is_empty() { &all } else { filters }).run()
+    let all = ["caps::", "model::", "under_load", "soak::"].map(String::from);
+    build()?
+        .in_lab("lab", &settings)?
+        .args(["--nocapture", "--include-ignored"])
+        .args(if filters.is_empty() { &all } else { filters })
+        .run()
 }
 
 pub fn demo() -> Result<()> {

@@ -40,7 +40,7 @@ pub fn run(built: &Built, filters: &[String]) -> Result<()> {
     copy(&target().join("debug/agent-enforcer"), "agent-enforcer")?;
     let filters = filters.join(" ");
     let script = format!(
-        "export LAB_SLOWNESS={} LAB_DEB='{}'\n'{}' --test-threads=3 {filters}\nlab=$?\n'{}' --test-threads=1 {filters} && [ $lab = 0 ] && echo '{PASSED}'\n",
+        "export LAB_SLOWNESS={} LAB_DEB='{}'\n'{}' --test-threads=2 {filters}\nlab=$?\n'{}' --test-threads=1 {filters} && [ $lab = 0 ] && echo '{PASSED}'\n",
         if has_kvm { 2 } else { EMULATION_SLOWNESS },
         deb.display(),
         copy(built.suite("lab")?, "lab")?.display(),

@@ -13,8 +13,10 @@ use parking_lot::Mutex;
 use super::{Digest, Record, reader::MAX_LINE_BYTES, rotated};
 use crate::sys::identity;
 
-/// Anyone who can read a log can lock it. Past this wait the write fails, and is counted as lost.
+/// Anyone who can read a log can lock it. If it does not grow for this long meanwhile, the write
+/// fails and is counted as lost. Behind other writers we wait our turn, up to the second time.
 const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+const LONGEST_QUEUE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Rotation {
@@ -223,15 +225,17 @@ fn open(path: &Path) -> io::Result<File> {
 }
 
 fn lock(file: &File) -> io::Result<()> {
-    let deadline = Instant::now() + LOCK_PATIENCE;
+    let (start, mut grown) = (Instant::now(), (0, Instant::now()));
     loop {
         match file.try_lock() {
-            Ok(()) => return Ok(()),
-            Err(fs::TryLockError::WouldBlock) if Instant::now() < deadline => {
-                std::thread::sleep(Duration::from_micros(500))
-            }
-            Err(fs::TryLockError::WouldBlock) => return Err(io::Error::other("another process keeps it locked")),
-            Err(fs::TryLockError::Error(error)) => return Err(error),
+            Err(fs::TryLockError::WouldBlock) => std::thread::sleep(Duration::from_micros(500)),
+            locked => return Ok(locked?),
+        }
+        let len = file.metadata()?.len();
+        if len != grown.0 {
+            grown = (len, Instant::now());
+        } else if grown.1.elapsed() > LOCK_PATIENCE || start.elapsed() > LONGEST_QUEUE {
+            return Err(io::Error::other("another process keeps it locked"));
         }
     }
 }

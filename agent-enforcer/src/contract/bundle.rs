@@ -10,10 +10,10 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Contract, Issues, Ticket, lint, parse};
+use super::{Contract, Issues, Ticket, limits, lint, parse};
 
-/// Four times a contract of 100,000 grants with full tickets.
-const MAX_FILE_BYTES: u64 = 128 << 20;
+/// Four times a contract of 100,000 grants with full tickets. It also bounds all of a contract's files together.
+pub(super) const MAX_FILE_BYTES: u64 = 128 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Bundle {
@@ -79,7 +79,9 @@ impl Bundle {
         let mut issues = Issues::default();
         let contract = parse::contract(self, &mut issues);
         self.sealed = true;
-        lint::check(&contract, now, strict, &mut issues);
+        if limits::check(&contract, &mut issues) {
+            lint::check(&contract, now, strict, &mut issues);
+        }
         issues.sort();
         ((!issues.has_errors()).then_some(contract), issues)
     }

@@ -66,6 +66,10 @@ impl<T: Default> ByHost<T> {
         }
     }
 
+    pub fn all(&self) -> impl Iterator<Item = &T> {
+        self.exact.values().chain(self.below.values()).chain(&self.any).chain(self.ranges.values())
+    }
+
     /// Most specific first.
     pub fn for_name<'a>(&'a self, name: &HostName) -> impl Iterator<Item = &'a T> {
         self.exact.get(name).into_iter().chain(self.wildcards(Some(name)))

@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::text::printable;
 
 /// More excerpts than anyone reads; the rest are counted.
-const MAX_SHOWN: usize = 50;
+pub(super) const MAX_SHOWN: usize = 50;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]

@@ -1,13 +1,13 @@
 //! Payload classes: what a request may carry, in its body and around it.
 
-use std::fmt;
+use std::cell::Cell;
 
 use http::{HeaderMap, header};
 use percent_encoding::percent_decode_str;
 use regex::bytes::RegexSet;
-use serde::de::{Deserialize, Error, MapAccess, SeqAccess, Visitor};
+use serde::de::DeserializeSeed;
 
-use super::{Request, forbid};
+use super::{Request, forbid, json::Shape};
 
 /// The most that the gateway holds back for a schema or a pattern, and the limit where a class sets none.
 pub const MAX_HELD_BYTES: u64 = 64 << 20;
@@ -156,9 +156,9 @@ impl PayloadClass {
         }
         self.search("the body", body)?;
         let Some((_, schema)) = &self.schema else { return Ok(()) };
-        // The schema would see one of a repeated key's values, and the origin perhaps the other.
-        let value = serde_json::from_slice(body).and_then(|UniqueKeys| serde_json::from_slice(body));
-        let value = value.map_err(|error| format!("the body is not plain JSON: {error}"))?;
+        let mut parser = serde_json::Deserializer::from_slice(body);
+        let value = Shape(&Cell::new(0)).deserialize(&mut parser).and_then(|()| serde_json::from_slice(body));
+        let value = value.map_err(|error| format!("the body cannot be checked as JSON: {error}"))?;
         schema.validate(&value).map_err(|error| format!("the body fails the schema at {}", error.schema_path()))
     }
 
@@ -172,47 +172,5 @@ fn within(what: &str, size: u64, limit: Option<u64>) -> Result<(), String> {
     match limit {
         Some(limit) if size > limit => Err(format!("{what} takes {size} bytes, and the limit is {limit}")),
         _ => Ok(()),
-    }
-}
-
-/// Any JSON document in which no object has a key twice.
-struct UniqueKeys;
-
-impl<'de> Deserialize<'de> for UniqueKeys {
-    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Self)
-    }
-}
-
-macro_rules! accept {
-    ($($method:ident($($kind:ty)?),)*) => {$(
-        fn $method<E>(self $(, _: $kind)?) -> Result<Self, E> {
-            Ok(self)
-        }
-    )*};
-}
-
-impl<'de> Visitor<'de> for UniqueKeys {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("JSON")
-    }
-
-    accept! { visit_unit(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str), }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self, A::Error> {
-        while let Some(Self) = items.next_element()? {}
-        Ok(self)
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Self, A::Error> {
-        let mut keys = std::collections::HashSet::new();
-        while let Some((key, Self)) = entries.next_entry::<String, Self>()? {
-            if !keys.insert(key) {
-                return Err(A::Error::custom("a key is repeated"));
-            }
-        }
-        Ok(self)
     }
 }

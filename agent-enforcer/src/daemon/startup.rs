@@ -60,7 +60,7 @@ pub fn persistence() -> Result<(PathBuf, PathBuf)> {
     Ok(dirs)
 }
 
-/// Each guard takes six descriptors, and each steered connection two.
+/// Each guard takes about six descriptors, and each steered connection two.
 pub fn raise_file_limit() {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     let most = Some(maximum.unwrap_or(0).max(1 << 20));

@@ -89,6 +89,7 @@ impl Authority {
             .with_no_client_auth()
             .with_single_cert(chain, PrivatePkcs8KeyDer::from(leaf.serialize_der()).into())?;
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into(), b"http/1.0".into()];
+        config.ignore_client_order = true;
         config.send_tls13_tickets = 1;
         let config = Arc::new(config);
         let mut servers = self.servers.lock();

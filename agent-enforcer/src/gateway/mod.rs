@@ -26,6 +26,7 @@ mod upload;
 use std::sync::{Arc, LazyLock};
 
 use agent_enforcer_common::Reason;
+use rustls::{CipherSuite, crypto::CryptoProvider};
 use tokio::sync::Semaphore;
 
 pub use self::authority::{Authority, SavedAuthority};
@@ -38,8 +39,12 @@ const MAX_HELD_BYTES: usize = 256 << 20;
 /// The most that is buffered for one HTTP/1 connection, each way.
 const BUFFER_BYTES: usize = 256 << 10;
 
-static CRYPTO: LazyLock<Arc<rustls::crypto::CryptoProvider>> =
-    LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
+/// AES-128 comes first, as in browsers: every inspected byte is encrypted twice and decrypted twice.
+static CRYPTO: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+    let mut provider = rustls::crypto::aws_lc_rs::default_provider();
+    provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+    Arc::new(provider)
+});
 
 pub struct Gateway {
     resolver: Arc<Resolver>,

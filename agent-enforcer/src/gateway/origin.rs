@@ -32,7 +32,7 @@ use crate::contract::{Host, Scheme, Target};
 const READ_BYTES: usize = 128 << 10;
 
 /// What an origin may send on one stream ahead of a client that is not reading.
-const WINDOW_BYTES: u32 = 2 << 20;
+const WINDOW_BYTES: u32 = 1 << 20;
 
 /// Budgets and rates count a request once, so it must not go out without bound.
 const MAX_TRIES: u32 = 3;

@@ -9,7 +9,7 @@ use indexmap::IndexMap;
 use super::Key;
 
 /// Per guard; a small answer takes about 200 bytes. A miss costs only a query upstream.
-const MAX_BYTES: usize = 48 << 10;
+const MAX_BYTES: usize = 40 << 10;
 const ENTRY_BYTES: usize = 140;
 
 #[derive(Default)]

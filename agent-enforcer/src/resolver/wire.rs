@@ -196,3 +196,54 @@ pub(super) fn addresses(message: &[u8]) -> Vec<IpAddr> {
         .filter_map(|record| record.data.ip_addr())
         .collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use hickory_proto::rr::{RData, Record};
+
+    use super::{super::answer::Answer, *};
+
+    fn damaged(random: &mut fastrand::Rng, whole: &[u8]) -> Vec<u8> {
+        let mut bytes = whole[..if random.u8(..4) == 0 { random.usize(1..whole.len()) } else { whole.len() }].to_vec();
+        for _ in 0..random.u8(..4) {
+            let at = random.usize(..bytes.len());
+            bytes[at] = [random.u8(..), 0, 1, 0xc0, bytes[at] ^ 0x20][random.usize(..5)];
+        }
+        bytes
+    }
+
+    /// Whatever client and upstream send, what we reply parses, and repeats the client's question.
+    #[test]
+    fn damaged_queries_and_responses_give_sound_replies_or_none() {
+        let name = HostName::parse("api.example.com").unwrap();
+        let asked = query([1, 2], &name, RecordType::A, false);
+        let mut whole = Message::from_vec(&asked).unwrap().into_response();
+        let (owner, alias) = (whole.queries[0].name.clone(), "cdn.example.com.".parse().unwrap());
+        whole.add_answer(Record::from_rdata(
+            owner,
+            60,
+            RData::CNAME(hickory_proto::rr::rdata::CNAME(Clone::clone(&alias))),
+        ));
+        whole.add_answer(Record::from_rdata(alias, 60, IpAddr::from([93, 184, 216, 34]).into()));
+        let (whole, mut random, mut answered) = (whole.to_vec().unwrap(), fastrand::Rng::with_seed(1), 0);
+        for _ in 0..20_000 {
+            let sent = damaged(&mut random, &asked);
+            let Ok(question) = Question::parse(&sent, Transport::Udp) else { continue };
+            let upstream = response(&mut damaged(&mut random, &whole), &asked)
+                .filter(|upstream| {
+                    !upstream.metadata.truncation && upstream.metadata.response_code == ResponseCode::NoError
+                })
+                .filter(|_| (question.host.as_ref(), question.kind) == (Some(&name), RecordType::A));
+            let mut reply = Vec::new();
+            match upstream.and_then(|upstream| Answer::of(upstream, RecordType::A).encode().ok()) {
+                Some(message) => question.reply_with(&message, Some(7), &mut reply),
+                None => question.reply_locally(ResponseCode::NXDomain, None, &mut reply),
+            }
+            let reply = Message::from_vec(&reply).unwrap_or_else(|error| panic!("{error}: {sent:?} got {reply:?}"));
+            assert_eq!(reply.queries, Message::from_vec(&sent).unwrap().queries);
+            assert!(reply.answers.iter().all(|record| record.ttl == 7));
+            answered += reply.answers.len();
+        }
+        assert!(answered > 1000, "{answered}");
+    }
+}

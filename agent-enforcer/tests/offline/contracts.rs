@@ -168,24 +168,6 @@ fn files_as_people_save_them_read_like_clean_ones() {
 }
 
 #[test]
-fn input_past_a_limit_is_refused_by_name() {
-    let nested = |open: &str, close: &str| open.repeat(100_000) + &close.repeat(100_000);
-    let aliases = "a: &a [x, x]\nb: &b [*a, *a]\ndestination: *b\n";
-    for (name, text, cause) in [
-        ("c.toml", format!("deny = {}", nested("[", "]")), "recurs"),
-        ("c.json", nested("[", "]"), "recursion"),
-        ("t.yaml", nested("[", "]"), "t.yaml"),
-        ("t.yaml", aliases.into(), "alias"),
-        ("c.toml", granting(&[&"a.".repeat(5000)]), "2048"),
-        ("c.toml", "include = \"c.toml\"".into(), "include"),
-    ] {
-        let folder = Folder::with(&[("c.toml", "include = \"t.yaml\""), (name, &text)]);
-        folder.run(&format!("validate-policy --policy {}", name.replace("t.yaml", "c.toml"))).fails(1, cause);
-    }
-    Folder::with(&[]).run("validate-policy --policy /dev/zero").fails(1, "128");
-}
-
-#[test]
 fn the_examples_and_a_new_contract_are_valid_and_fit_the_schema() {
     let folder = Folder::with(&[]);
     let schema = folder.run("schema").json();

@@ -81,6 +81,28 @@ fn writers_at_once_and_rotation_keep_one_chain() {
 }
 
 #[test]
+fn a_writer_waits_behind_busy_ones_but_not_behind_an_idle_lock() {
+    let (folder, lines) = (Folder::with(&[]), logged(numbered(7)).read("log"));
+    let [(busy, mut writer), (idle, _reader)] = ["busy", "idle"].map(|name| {
+        let log = Log::open(&folder.path(name), None).unwrap();
+        let other = std::fs::File::options().append(true).open(folder.path(name)).unwrap();
+        other.lock().unwrap();
+        (log, other)
+    });
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            for line in lines.split_inclusive('\n') {
+                std::io::Write::write_all(&mut writer, line.as_bytes()).unwrap();
+                std::thread::sleep(std::time::Duration::from_secs(1));
+            }
+        });
+        scope.spawn(|| assert!(idle.append(&mut numbered(1)).unwrap_err().to_string().contains("keeps it locked")));
+        busy.append(&mut numbered(1)).unwrap();
+    });
+    folder.run("verify --log busy").fails(0, "ok: 8 records");
+}
+
+#[test]
 fn an_answer_has_bytes_and_ticket_and_an_empty_one_can_be_trusted() {
     let close = |minute, run| {
         record(

@@ -3,6 +3,7 @@
 mod contracts;
 mod drift;
 mod layers;
+mod limits;
 mod logs;
 mod review;
 mod tables;

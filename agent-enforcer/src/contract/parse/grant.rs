@@ -9,7 +9,8 @@ use super::{
     field::{Field, closest},
 };
 use crate::contract::{
-    Destination, Grant, HostPattern, MediaTypes, RequestRules, Scheme, Ticket, host::parse_range, values,
+    Destination, Grant, HostPattern, MediaTypes, RequestRules, Scheme, Ticket, host::parse_range, issue::MAX_SHOWN,
+    values,
 };
 
 /// The last is for YAML tickets only.
@@ -145,12 +146,17 @@ impl Parser<'_> {
         match key {
             "methods" => rules.methods = Some(field.list(issues, values::method)),
             "payload_class" => {
-                rules.payload_class = field.parse(issues, |name| {
-                    self.classes.get(&name.to_lowercase()).cloned().ok_or_else(|| match closest(name, self.classes.keys().map(String::as_str)) {
-                        Some(close) => format!("no payload class is called {name:?}; did you mean {close:?}?"),
-                        None => format!("no payload class is called {name:?}; define it under [payload_classes], or use none, identifier-only or any"),
-                    })
-                });
+                // The search for a close name is made only for errors that anyone will read.
+                let candidates = if issues.list.len() < MAX_SHOWN { self.classes.len() } else { 0 };
+                let unknown = |name: &str| {
+                    let fix = match closest(name, self.classes.keys().take(candidates).map(String::as_str)) {
+                        Some(close) => format!("did you mean {close:?}?"),
+                        None => "define it under [payload_classes], or use none, identifier-only or any".into(),
+                    };
+                    format!("no payload class is called {name:?}; {fix}")
+                };
+                let find = |name: &str| self.classes.get(&name.to_lowercase()).cloned().ok_or_else(|| unknown(name));
+                rules.payload_class = field.parse(issues, find);
             }
             "via" => rules.fetch_only = field.parse(issues, |text| values::choice(text, &[("fetch", ())])).is_some(),
             "rate" => rules.rate = field.parse(issues, values::rate),

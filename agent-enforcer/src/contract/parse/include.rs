@@ -36,6 +36,10 @@ impl Parser<'_> {
     }
 
     fn included_file(&mut self, path: &Path, item: Field<'_>) {
+        // Patterns may overlap.
+        if !self.included.insert(path.to_owned()) {
+            return;
+        }
         let is_yaml = has_extension(path, &["yaml", "yml"]);
         if !is_yaml && !has_extension(path, &["toml"]) {
             return self

@@ -8,10 +8,13 @@ mod include;
 mod settings;
 mod yaml;
 
-use std::{path::Path, sync::Arc};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use aws_lc_rs::digest;
-use foldhash::{HashMap, HashMapExt};
+use foldhash::{HashMap, HashMapExt, HashSet};
 use toml::{
     Spanned,
     de::{DeTable, DeValue},
@@ -19,7 +22,10 @@ use toml::{
 
 use self::field::Field;
 pub use self::grant::GRANT_KEYS;
-use super::{Bundle, Contract, Destination, Grant, Issues, Mode, PayloadClass, index::Index, issue::Place};
+use super::{
+    Bundle, Contract, Destination, Grant, Issues, Mode, PayloadClass, bundle::MAX_FILE_BYTES, index::Index,
+    issue::Place,
+};
 
 pub const TOP_KEYS: &[&str] = &[
     "agent",
@@ -39,6 +45,9 @@ pub const TOP_KEYS: &[&str] = &[
 
 const MAX_TICKET_BYTES: usize = 8192;
 
+/// A larger file shows only its first syntax error: a file of nothing else takes 500 times its size to list.
+const MAX_RECOVERED_BYTES: usize = 256 << 10;
+
 struct Parser<'a> {
     bundle: &'a mut Bundle,
     issues: &'a mut Issues,
@@ -47,6 +56,8 @@ struct Parser<'a> {
     /// For each grant, whether its id was written out.
     has_own_id: Vec<bool>,
     hash: digest::Context,
+    bytes_read: u64,
+    included: HashSet<PathBuf>,
 }
 
 /// Whatever could be read. It is fit to enforce only if no error was added to `issues`.
@@ -61,6 +72,8 @@ pub(super) fn contract(bundle: &mut Bundle, issues: &mut Issues) -> Contract {
         classes: PayloadClass::built_in().into_iter().map(|class| (class.name.clone(), Arc::new(class))).collect(),
         has_own_id: Vec::new(),
         hash: digest::Context::new(&digest::SHA256),
+        bytes_read: 0,
+        included: HashSet::default(),
     };
     if let Some(path) = path
         && let Some((file, text)) = parser.open(&path, &Place::default())
@@ -81,14 +94,28 @@ fn has_extension(path: &Path, extensions: &[&str]) -> bool {
 impl Parser<'_> {
     /// Reads a file that the contract's hash covers. `named_at` is where to report a failure.
     fn open(&mut self, path: &Path, named_at: &Place) -> Option<(usize, Arc<str>)> {
+        if self.bytes_read > MAX_FILE_BYTES {
+            return None;
+        }
         let text = self.bundle.read(path).map_err(|message| self.issues.error(named_at, message)).ok()?;
+        self.bytes_read += text.len() as u64;
+        if self.bytes_read > MAX_FILE_BYTES {
+            self.issues
+                .error(named_at, format!("the contract's files are larger than {} MiB together", MAX_FILE_BYTES >> 20));
+            return None;
+        }
         self.hash.update(text.as_bytes());
         Some((self.issues.add_file(path.display().to_string(), text.clone()), text))
     }
 
     /// Absent after a syntax error, since what follows one is a guess.
     fn toml<'t>(&mut self, file: usize, text: &'t str) -> Option<Spanned<DeValue<'t>>> {
-        let (table, errors) = DeTable::parse_recoverable(text);
+        let (table, errors) = if text.len() <= MAX_RECOVERED_BYTES {
+            DeTable::parse_recoverable(text)
+        } else {
+            DeTable::parse(text)
+                .map_or_else(|error| (Spanned::new(0..0, DeTable::new()), vec![error]), |table| (table, Vec::new()))
+        };
         for error in &errors {
             let place = Place { path: "".into(), span: Some((file, error.span().unwrap_or(0..0))) };
             self.issues.error(&place, format!("not valid TOML: {}", error.message()));
