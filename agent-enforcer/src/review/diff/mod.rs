@@ -4,7 +4,7 @@
 mod grants;
 mod settings;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
@@ -18,7 +18,7 @@ pub struct Diff {
     pub removed: Vec<Change>,
 }
 
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Change {
     /// A destination, or a contract-wide key.
     pub subject: String,
@@ -104,7 +104,7 @@ fn gains_on(
     world: World<'_>,
     words: Words,
 ) -> Vec<(Destination, Change)> {
-    let mut found: Vec<(Destination, String, Change)> = Vec::new();
+    let mut found: BTreeMap<(Scheme, &str, Change), Vec<Ports>> = BTreeMap::new();
     let ranges = to.port_ranges(host, world);
     if ranges.is_empty() {
         return Vec::new();
@@ -131,20 +131,19 @@ fn gains_on(
                         justification: way.grant.ticket.justification.clone(),
                     };
                     // Neighbouring ports with the same change make one line.
-                    match found.iter_mut().rev().take(8).find(|(to, known, same)| {
-                        (to.scheme, &**known, same) == (scheme, path, &change)
-                            && u32::from(to.ports.last) + 1 == u32::from(ports.first)
-                    }) {
-                        Some((to, ..)) => to.ports.last = ports.last,
-                        None => found.push((
-                            Destination { scheme, host: pattern.clone(), ports, path: None }.with_path(path),
-                            path.into(),
-                            change,
-                        )),
+                    let stretches = found.entry((scheme, path, change)).or_default();
+                    match stretches.last_mut().filter(|last| u32::from(last.last) + 1 >= u32::from(ports.first)) {
+                        Some(last) => last.last = ports.last,
+                        None => stretches.push(ports),
                     }
                 }
             }
         }
     }
-    found.into_iter().map(|(to, _, change)| (to.clone(), Change { subject: to.to_string(), ..change })).collect()
+    let lines = found.iter().flat_map(|(key, stretches)| stretches.iter().map(move |&ports| (key, ports)));
+    let line = |((scheme, path, change), ports): (&(Scheme, &str, Change), Ports)| {
+        let to = Destination { scheme: *scheme, host: pattern.clone(), ports, path: None }.with_path(path);
+        (to.clone(), Change { subject: to.to_string(), ..change.clone() })
+    };
+    lines.map(line).collect()
 }
