@@ -52,7 +52,9 @@ pub fn guards(_: &Lab) {
     let service = Daemon::start(&["--resolver", UPSTREAM, "--rotate-keep", "1"]);
     let resident = |field| (std::thread::sleep(Duration::from_secs(2)), service.field(field).parse::<f64>().unwrap()).1;
     let status = |name| compare("`status`", "ms", 5, &[(name, &|| time(&mut enforcer(&["status"]), &[0]))]);
-    single("Daemon's memory", "idle, with its code", (resident("RssAnon") + code_kb(&service)) * 1.024 / 1e3, "MB");
+    std::thread::sleep(Duration::from_secs(2));
+    single("Daemon's memory", "idle, with its code", mapped_kib(&service) * 1.024 / 1e3, "MB");
+    single("", "of that, its own data", resident("RssAnon") * 1.024 / 1e3, "MB");
     let (idle, mut places) = (resident("RssAnon"), vec![Place::guarded("agent")]);
     let alone = connect_ratio(&places[0], 15);
     let start = Instant::now();
@@ -71,13 +73,13 @@ pub fn guards(_: &Lab) {
     single("`attach`", "mean of 1,000", attaching.as_secs_f64() * 1e3 / GUARDS as f64, "ms");
     status("1,000 guards");
     places.truncate(1);
-    status("one guard");
+    status("one guard among 1,000 cgroups");
 }
 
-/// Resident pages of files on disk, which leaves the ring out.
-fn code_kb(service: &Daemon) -> f64 {
+/// All resident pages but those of the ring and the kernel's other maps.
+fn mapped_kib(service: &Daemon) -> f64 {
     let script = format!(
-        "awk '/^[0-9a-f]+-/ {{ file = $6 ~ /^\\// }} /^Rss:/ && file {{ sum += $2 }} END {{ print sum }}' /proc/{}/smaps",
+        "awk '/^[0-9a-f]+-/ {{ ours = $6 !~ /bpf-map/ }} /^Rss:/ && ours {{ sum += $2 }} END {{ print sum }}' /proc/{}/smaps",
         service.pid()
     );
     lab::sh(script).ok().trim().parse().unwrap()

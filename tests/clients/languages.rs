@@ -84,6 +84,22 @@ fn go() {
 }
 
 #[test]
+fn cargo() {
+    lab::test(|lab| {
+        let toolchain = std::path::Path::new(env!("CARGO")).ancestors().nth(2).unwrap();
+        sh(format!("mkdir rust; mount --bind '{}' rust", toolchain.display())).ok();
+        write(format!("{WWW}/config.json"), r#"{"dl":"https://api.example.com/"}"#);
+        let entry = json!({ "name": "greeting", "vers": "1.0.0", "deps": [], "cksum": "0".repeat(64), "features": { "hello_from_the_lab": [] } });
+        write(format!("{WWW}/gr/ee/greeting"), entry.to_string());
+        works(
+            lab,
+            "export PATH=/srv/lab/rust/bin:$PATH CARGO_REGISTRIES_LAB_INDEX=sparse+$URL/
+            cargo new -q user --vcs none; cd user; cargo add --registry lab greeting 2>&1 | tr _ ' '",
+        );
+    });
+}
+
+#[test]
 fn java() {
     lab::test(|lab| {
         let source = "import java.net.http.*;\nclass Get { public static void main(String[] words) throws Exception {

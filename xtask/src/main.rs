@@ -35,12 +35,12 @@ enum Task {
         /// Only tests with one of these in their name
         filters: Vec<String>,
     },
-    /// Run slow real clients in the lab: pip, npm, Node, Go, Java, musl, Chromium, MCP, Docker, Podman
+    /// Run slow real clients in the lab: pip, npm, cargo, Node, Go, Java, musl, Chromium, MCP, Docker, Podman
     Clients {
         /// Only tests with one of these in their name
         filters: Vec<String>,
     },
-    /// Run the long trials: the model test, the fault cycles and the soak
+    /// Run the long trials: the model test, the fault cycles, the soak, and each limit under a cap
     Long {
         /// Only tests with one of these in their name
         filters: Vec<String>,
