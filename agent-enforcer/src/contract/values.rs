@@ -55,7 +55,8 @@ pub fn size(text: &str) -> Result<u64, String> {
 }
 
 pub fn count(text: &str) -> Result<u64, String> {
-    text.trim().parse().map_err(|_| format!("{text:?} is not a whole number of zero or more"))
+    // Some writers of JSON give every number a point.
+    text.trim().trim_end_matches(".0").parse().map_err(|_| format!("{text:?} is not a whole number of zero or more"))
 }
 
 /// In millionths.

@@ -171,3 +171,22 @@ fn lines<'a>(pins: impl Iterator<Item = Pin<'a>>) -> Vec<u8> {
 fn warn(path: &Path, error: &io::Error) {
     tracing::warn!("cannot write {}: {error}", path.display());
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_guard_opens_whole() {
+        let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored");
+        let saved: Saved = load_json(&stored.join("guard-v1.json")).unwrap();
+        assert_eq!(
+            serde_json::to_value(&saved).unwrap(),
+            load_json::<serde_json::Value>(&stored.join("guard-v1.json")).unwrap()
+        );
+        let mut book = Book::new(agent_enforcer_common::NameKey(saved.name_key));
+        PinFile { path: Some(stored.join("guard-v1.pins")), file: None, lines: 0 }.read_into(&mut book);
+        let pins = String::from_utf8(lines(book.pins())).unwrap();
+        assert_eq!(pins, "api.example.com 93.184.216.34 17654\napi.example.com 2606:2800:220::34 17654\n");
+    }
+}

@@ -96,6 +96,7 @@ fn agentguard_policies_keep_their_verdicts() {
             ("https://a.example.org --method PUT", "method_blocked"),
         ],
     );
+    assert_verdicts("p.json", r#"{"budget": {"maxRequests": 50.0}}"#, &[("https://example.com", "allow")]);
     assert_verdicts("p.json", "{}", &[("https://example.com", "allow"), ("http://10.0.0.1", "private_address")]);
     assert_verdicts("p.json", &policy(json!({ "allow": [] })), &[("https://example.com", "not_in_allowlist")]);
     let recipe = policy(json!({ "allow": ["example.com"], "deny": ["*"] }));

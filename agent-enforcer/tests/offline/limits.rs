@@ -5,6 +5,9 @@ use serde_json::json;
 
 use crate::Folder;
 
+/// Writes a contract that has this much of what is limited.
+type OfSize<'a> = &'a dyn Fn(usize) -> String;
+
 fn capped(folder: &Folder, line: &str) -> Ran {
     let mut command = std::process::Command::new("prlimit");
     command.args(["--cpu=60", "--data=536870912", env!("CARGO_BIN_EXE_agent-enforcer")]).args(line.split(' '));
@@ -15,7 +18,7 @@ fn capped(folder: &Folder, line: &str) -> Ran {
 fn a_contract_is_read_up_to_each_limit_and_refused_by_name_past_it() {
     let each = |count, one: &dyn Fn(usize) -> String| (0..count).map(one).collect::<Vec<_>>();
     let method = |at: usize| "M".repeat(at + 1);
-    let limits: [(usize, &str, &dyn Fn(usize) -> String); 7] = [
+    let limits: [(usize, &str, OfSize); 7] = [
         (2048, "2048", &|bytes| granting(&[&format!("{:a<bytes$}", "https://example.com/")])),
         (8192, "8192", &|bytes| grant("example.com", &format!("id = \"{}\"", "a".repeat(bytes)))),
         (8, "other granted ranges", &|count| {

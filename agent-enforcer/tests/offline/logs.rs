@@ -3,7 +3,7 @@
 use agent_enforcer::audit::{Log, Record, Rotation};
 use serde_json::{Value, json};
 
-use crate::{Folder, repo};
+use crate::Folder;
 
 /// A record at `minute` of 2030-01-01.
 pub fn record(minute: i64, fields: Value) -> Record {
@@ -168,17 +168,4 @@ fn a_report_counts_and_keeps_a_workloads_text_as_text() {
             && !(markdown + &lines).contains(['\u{1b}'])
             && lines.lines().all(|line| !line.starts_with('#'))
     );
-}
-
-/// Written by the release that brought each format in. These files never change.
-#[test]
-fn stored_files_open_whole() {
-    let path = repo().join("agent-enforcer/tests/stored/audit-v1.jsonl");
-    Folder::with(&[]).run(&format!("verify --log {}", path.display())).fails(0, "ok: 14 records");
-    for line in std::fs::read_to_string(path).unwrap().lines() {
-        assert_eq!(
-            serde_json::to_value(Record::parse(line.as_bytes()).unwrap()).unwrap(),
-            serde_json::from_str::<Value>(line).unwrap()
-        );
-    }
 }

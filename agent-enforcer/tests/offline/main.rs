@@ -6,6 +6,7 @@ mod layers;
 mod limits;
 mod logs;
 mod review;
+mod stored;
 mod tables;
 
 use std::path::{Path, PathBuf};
