@@ -67,9 +67,7 @@ impl Destination {
     /// `localhost` gives one destination for each family.
     pub fn parse(text: &str) -> Result<Vec<Self>, String> {
         let text = text.trim();
-        if text.len() > MAX_BYTES {
-            return Err(format!("a destination takes {MAX_BYTES} bytes at most, and this one has {}", text.len()));
-        }
+        within_limit(text)?;
         let (scheme, rest) = match text.split_once("://") {
             Some((name, rest)) => {
                 let hint = "use https, http, tcp or udp (SSH is \"tcp://HOST:22\")";
@@ -118,13 +116,23 @@ impl Destination {
             ));
         }
         let path = PathPrefix::parse(path)?.map(Box::new);
-        Ok(hosts.into_iter().map(|host| Self { scheme, host, ports, path: path.clone() }).collect())
+        let all: Vec<_> = hosts.into_iter().map(|host| Self { scheme, host, ports, path: path.clone() }).collect();
+        // Escapes make a path longer, and the printed form is stored and read again.
+        all.iter().filter(|to| to.path.is_some()).try_for_each(|to| within_limit(&to.to_string()))?;
+        Ok(all)
     }
 
     /// `path` has no dot segments; an empty one is the whole host.
     pub fn with_path(self, path: &str) -> Self {
         Self { path: Some(Box::new(PathPrefix::read(path))).filter(|path| !path.strict.is_empty()), ..self }
     }
+}
+
+fn within_limit(text: &str) -> Result<(), String> {
+    if text.len() > MAX_BYTES {
+        return Err(format!("a destination takes {MAX_BYTES} bytes at most as a URL, and this one has {}", text.len()));
+    }
+    Ok(())
 }
 
 /// The shortest form that parses back to the same destination.

@@ -18,8 +18,9 @@ fn capped(folder: &Folder, line: &str) -> Ran {
 fn a_contract_is_read_up_to_each_limit_and_refused_by_name_past_it() {
     let each = |count, one: &dyn Fn(usize) -> String| (0..count).map(one).collect::<Vec<_>>();
     let method = |at: usize| "M".repeat(at + 1);
-    let limits: [(usize, &str, OfSize); 7] = [
-        (2048, "2048", &|bytes| granting(&[&format!("{:a<bytes$}", "https://example.com/")])),
+    let limits: [(usize, &str, OfSize); 8] = [
+        (2048, "2048", &|bytes| granting(&[&format!("{:a<1$}/", "https://example.com/", bytes - 1)])),
+        (337, "2048", &|letters| granting(&[&format!("https://example.com/{}/", "é".repeat(letters))])),
         (8192, "8192", &|bytes| grant("example.com", &format!("id = \"{}\"", "a".repeat(bytes)))),
         (8, "other granted ranges", &|count| {
             each(count, &|at| grant(&format!("tcp://23.0.0.0/{}:1", 8 + at), "")).concat()
