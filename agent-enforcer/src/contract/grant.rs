@@ -61,8 +61,17 @@ pub struct RequestRules {
     pub response_types: Option<MediaTypes>,
     pub timeout: Option<Duration>,
     pub websocket: bool,
-    /// Each value is absent until the bundle has its file; `check` never needs them.
-    pub secret_headers: Vec<(HeaderName, PathBuf, Option<HeaderValue>)>,
+    pub secret_headers: Vec<SecretHeader>,
+}
+
+#[derive(Clone, Debug)]
+pub struct SecretHeader {
+    pub name: HeaderName,
+    /// As the contract spells it, which is the same wherever a copy of the contract lies.
+    pub file: String,
+    pub path: PathBuf,
+    /// Absent until the bundle has the file; `check` never needs it.
+    pub value: Option<HeaderValue>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

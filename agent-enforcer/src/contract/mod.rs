@@ -35,7 +35,7 @@ pub use self::{
     bundle::{Bundle, Extra, read_text},
     decide::{Decision, Refusal},
     destination::{Destination, Scheme},
-    grant::{Expiry, Grant, Rate, RequestRules, Ticket},
+    grant::{Expiry, Grant, Rate, RequestRules, SecretHeader, Ticket},
     host::{Host, HostName, HostPattern, judged},
     issue::{Issue, Issues, Severity},
     parse::{GRANT_KEYS, TOP_KEYS},
@@ -155,7 +155,7 @@ impl Contract {
     }
 
     pub fn secret_files(&self) -> impl Iterator<Item = &std::path::Path> {
-        self.grants.iter().flat_map(|grant| &grant.rules().secret_headers).map(|(_, path, _)| &**path)
+        self.grants.iter().flat_map(|grant| &grant.rules().secret_headers).map(|secret| &*secret.path)
     }
 
     /// Whether any traffic can reach the gateway.

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     audit::{Attempt, Exchange},
-    contract::{Body, Decision, FetchLimits, Grant, Refusal, Request, RequestRules, Target},
+    contract::{Body, Decision, FetchLimits, Grant, Refusal, Request, RequestRules, SecretHeader, Target},
     policy::Policy,
 };
 
@@ -110,7 +110,7 @@ impl Gateway {
                 HeaderValue::from_static(if fetch.is_some() { "gzip" } else { "identity" }),
             );
         }
-        for (name, _, value) in &rules.secret_headers {
+        for SecretHeader { name, value, .. } in &rules.secret_headers {
             headers.insert(
                 name,
                 value.clone().ok_or_else(|| Failure::Transport(format!("the credential for {name} was not loaded")))?,

@@ -120,7 +120,7 @@ fn way(
         rules.max_response_bytes.map(|bytes| format!("responses up to {}", size(bytes))),
         list(rules.response_types.iter().flat_map(|types| types.0.clone()).collect())
             .map(|types| format!("responses of type {types}")),
-        list(rules.secret_headers.iter().map(|(name, ..)| name.to_string()).collect())
+        list(rules.secret_headers.iter().map(|secret| secret.name.to_string()).collect())
             .map(|names| format!("the gateway adds the credential {names}")),
         list(grant.private.iter().map(ToString::to_string).collect())
             .map(|ranges| format!("may resolve into {ranges}")),

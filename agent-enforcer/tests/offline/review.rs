@@ -20,6 +20,7 @@ fn diff_goes_by_meaning() {
         (api("expires_at = 2998-01-01"), api("expires_at = 2999-01-01"), "expiry"),
         (api("methods = \"GET\"") + &granting(&["*"]), granting(&["*"]), "api.example.com"),
         (format!("deny = \"api.example.com\"\n{}", api("")), api(""), "api.example.com"),
+        (format!("deny = \"cdn.example.net\"\n{}", api("")), api(""), "resolve to cdn.example.net"),
         (api(""), format!("mode = \"audit\"\n{}", api("")), "audit"),
         (api(""), api("private = \"10.0.0.0/8\""), "10.0.0.0/8"),
     ] {
@@ -37,6 +38,15 @@ fn diff_goes_by_meaning() {
     ]);
     assert_eq!(folder.run("diff a.toml b.toml --json").json(), json!({ "grows": false, "added": [], "removed": [] }));
     assert_eq!(folder.run("diff c.toml a.toml --json").json()["added"].as_array().unwrap().len(), 3);
+}
+
+#[test]
+fn diff_sees_a_swapped_credential_but_not_a_moved_contract() {
+    let with = |file: &str| grant("api.example.com", &format!("secret_headers.Authorization.file = '{file}'"));
+    let reader = with("reader/token");
+    let folder = Folder::with(&[("a.toml", &reader), ("copy/a.toml", &reader), ("b.toml", &with("admin/token"))]);
+    folder.run("diff a.toml b.toml").fails(1, "authorization from admin/token");
+    folder.run("diff copy/a.toml a.toml").ok();
 }
 
 #[test]

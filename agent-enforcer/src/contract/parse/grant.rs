@@ -2,15 +2,15 @@
 
 use std::path::Path;
 
-use http::{HeaderName, HeaderValue, header};
+use http::{HeaderValue, header};
 
 use super::{
     Parser,
     field::{Field, closest},
 };
 use crate::contract::{
-    Destination, Grant, HostPattern, MediaTypes, RequestRules, Scheme, Ticket, host::parse_range, issue::MAX_SHOWN,
-    values,
+    Destination, Grant, HostPattern, MediaTypes, RequestRules, Scheme, SecretHeader, Ticket, host::parse_range,
+    issue::MAX_SHOWN, values,
 };
 
 /// The last is for YAML tickets only.
@@ -174,12 +174,7 @@ impl Parser<'_> {
         }
     }
 
-    fn secret_header(
-        &mut self,
-        name: &str,
-        entry: Field<'_>,
-        dir: &Path,
-    ) -> Option<(HeaderName, std::path::PathBuf, Option<HeaderValue>)> {
+    fn secret_header(&mut self, name: &str, entry: Field<'_>, dir: &Path) -> Option<SecretHeader> {
         // The excerpt would show a credential written inline, so errors here carry no span.
         let place = crate::contract::issue::Place { span: None, ..entry.place() };
         let framing =
@@ -196,12 +191,13 @@ impl Parser<'_> {
                 _ => prefix = field.text(self.issues).map(|word| word + " ").unwrap_or_default(),
             }
         }
-        let Some(path) = file.map(|file| dir.join(file)) else {
+        let Some(file) = file else {
             self.issues.error(&place, "a credential comes from a file; write { file = \"token.txt\" }");
             return None;
         };
+        let path = dir.join(&file);
         if !self.bundle.with_secrets {
-            return Some((name, path, None));
+            return Some(SecretHeader { name, file, path, value: None });
         }
         let value = self.bundle.read(&path).and_then(|text| {
             let value = HeaderValue::try_from(prefix + text.trim()).ok().filter(|_| !text.trim().is_empty());
@@ -209,7 +205,7 @@ impl Parser<'_> {
         });
         let mut value = value.map_err(|message| self.issues.error(&entry.place(), message)).ok()?;
         value.set_sensitive(true);
-        Some((name, path, Some(value)))
+        Some(SecretHeader { name, file, path, value: Some(value) })
     }
 }
 

@@ -68,10 +68,8 @@ fn looser(tight: &Way<'_>, loose: &Way<'_>, words: Words) -> Vec<String> {
     let new_secrets: Vec<_> = to
         .secret_headers
         .iter()
-        .filter(|(name, path, _)| {
-            !from.secret_headers.iter().any(|(old, file, _)| old == name && file.file_name() == path.file_name())
-        })
-        .map(|(name, ..)| name.as_str())
+        .filter(|new| !from.secret_headers.iter().any(|old| (&old.name, &old.file) == (&new.name, &new.file)))
+        .map(|new| format!("{} from {}", new.name, new.file))
         .collect();
     let no_class = PayloadClass::default();
     let (old_class, new_class) =

@@ -50,7 +50,7 @@ pub(super) fn gains(from: &Contract, to: &Contract, words: Words) -> Vec<Change>
                 .map(|piece| ("listen", Some(words.gain(format_args!("connections to port {piece} from {peers}"))))),
         );
     }
-    // A denied range also rejects the answers of granted names, which no host that the grants name would show.
+    // A denial also rejects the answers that lead granted names to it, which no host of a grant would show.
     let grants_names = to
         .grants
         .iter()
@@ -60,10 +60,8 @@ pub(super) fn gains(from: &Contract, to: &Contract, words: Words) -> Vec<Change>
         .deny
         .iter()
         .flat_map(|entry| &entry.hosts)
-        .filter(|host| grants_names && matches!(host, HostPattern::Range(_)) && to.denying_pattern(host).is_none());
-    found.extend(
-        lifted.map(|range| ("deny", Some(words.gain(format_args!("granted names that resolve into {range}"))))),
-    );
+        .filter(|host| grants_names && to.denying_pattern(host).is_none());
+    found.extend(lifted.map(|host| ("deny", Some(words.gain(format_args!("granted names that resolve to {host}"))))));
     let released = from.cgroups.iter().filter(|old| {
         !to.cgroups
             .iter()
