@@ -110,6 +110,16 @@ fn learn_proposes_a_private_address_only_when_asked_and_a_metadata_service_never
 }
 
 #[test]
+fn learn_leaves_out_a_name_that_no_contract_can_hold() {
+    let lookup = |host| {
+        record(0, json!({ "event": "dns", "verdict": "would_deny", "reason": "not_in_allowlist", "host": host }))
+    };
+    let learned = logged(vec![lookup("api.84.216.34"), lookup("api.example.com")]).run("learn --log log --json").json();
+    assert_eq!(learned["grants"].as_array().unwrap().len(), 1);
+    assert!(learned["left_out"][0].as_str().unwrap().contains("api.84.216.34"));
+}
+
+#[test]
 fn learn_adds_only_what_is_missing_and_keeps_comments() {
     let hello = |host: &str| {
         record(

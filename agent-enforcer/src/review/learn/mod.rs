@@ -102,7 +102,9 @@ pub fn run(
         peers.retain(|peer| !peer.is_loopback());
         is_needed
     });
-    let grants = proposals.into_iter().flat_map(|(destination, need)| propose(&destination, &need)).collect();
+    let mut grants: Vec<_> = proposals.iter().flat_map(|(destination, need)| propose(destination, need)).collect();
+    // A workload can ask for what no contract can name, such as `a.1`.
+    grants.retain(|grant| Destination::parse(&grant.destination).map_err(|why| left_out.push(why)).is_ok());
     Ok(Learned { agents, grants, listen, left_out })
 }
 
