@@ -175,7 +175,7 @@ fn an_interactive_shell_has_job_control_and_cannot_type_into_the_terminal() {
         let stream = || Stdio::from(slave.try_clone().unwrap());
         let _outer = Background::start(
             Command::new("setsid")
-                .args(["--ctty", "bash", "--norc", "--noediting", "-i"])
+                .args(["--ctty", "env", "--default-signal", "bash", "--norc", "--noediting", "-i"])
                 .env("PS1", "outer> ")
                 .stdin(stream())
                 .stdout(stream())
