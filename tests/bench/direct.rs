@@ -10,11 +10,12 @@ use crate::{
 };
 
 /// The name, the path, and further arguments of wrk.
-pub const LOADS: [(&str, &str, &[&str]); 3] = [
+pub const LOADS: [(&str, &str, &[&str]); 4] = [
     ("keep-alive requests", "", &["-t1", "-c32"]),
     ("1 MiB responses", "large", &["-t1", "-c4"]),
-    // One thread's own handshakes would be the limit, whatever stood in between.
-    ("new TLS connections", "", &["-t2", "-c8", "-H", "Connection: close"]),
+    // One thread's own handshakes can be the limit, and two leave the servers less of the cores.
+    ("new TLS connections, one client thread", "", &["-t1", "-c8", "-H", "Connection: close"]),
+    ("new TLS connections, two client threads", "", &["-t2", "-c8", "-H", "Connection: close"]),
 ];
 
 pub fn sink_contract(count: usize) -> String {
